@@ -1,0 +1,29 @@
+"""Variational autoencoders in Pyro, with priors, encoders and decoders that plug in freely."""
+
+from torch.distributions import Distribution as _Distribution
+
+# Importing Pyro turns torch's validation on for the whole process, and importing Zuko turns it off.
+_validating = _Distribution._validate_args
+
+from . import datasets, export, plot, testing  # noqa: E402
+from .registry import register_decoder, register_encoder, register_net, register_prior  # noqa: E402
+from .report import Report  # noqa: E402
+from .training import History  # noqa: E402
+from .vae import VAE  # noqa: E402
+
+_Distribution.set_default_validate_args(_validating)
+
+__version__ = "0.1.0"
+__all__ = [
+    "VAE",
+    "History",
+    "Report",
+    "datasets",
+    "export",
+    "plot",
+    "register_decoder",
+    "register_encoder",
+    "register_net",
+    "register_prior",
+    "testing",
+]

@@ -1,0 +1,90 @@
+"""Arrays of every kind behind one interface. pandas and SciPy are recognised, never imported."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16, torch.float32)
+
+
+def column_names(data: Any) -> list[str] | None:
+    """A DataFrame's column names, or None for any other container."""
+    return [str(name) for name in data.columns] if hasattr(data, "columns") else None
+
+
+def as_array(data: Any, columns: list[str] | None = None) -> Any:
+    """Something with a `shape` whose rows `take` can read. Only a DataFrame or a list is copied."""
+    if isinstance(data, Tensor):
+        data = data.detach() if data.layout == torch.strided else data.detach().to_sparse_coo().coalesce()
+    elif hasattr(data, "tocsr"):
+        data = data.tocsr()
+    elif hasattr(data, "iloc"):
+        data = _from_pandas(data, columns)
+    elif not isinstance(data, np.ndarray):
+        if columns is not None and hasattr(data, "columns"):
+            _positions(column_names(data) or [], columns)
+            data = data[columns]
+        data = np.asarray(data)
+
+    if data.is_complex() if isinstance(data, Tensor) else data.dtype.kind not in "biuf":
+        found = "text" if getattr(data.dtype, "kind", "") in ("U", "S") else f"values of dtype {data.dtype}"
+        raise TypeError(
+            f"the data holds {found}, but must hold real numbers or booleans, in a tensor, an array, "
+            "a DataFrame, a sparse matrix, a Dataset or a DataLoader. Read files with pandas or torchvision"
+        )
+    return data
+
+
+def take(array: Any, index: Tensor | None = None) -> Tensor:
+    """Some or all rows as a new dense tensor: float32 if that holds the dtype exactly, else float64."""
+    if isinstance(array, Tensor):
+        rows = array.clone() if index is None else array.index_select(0, index.to(array.device))
+        return rows.to_dense().to(torch.float32 if rows.dtype in _NARROW or rows.is_mps else torch.float64)
+    rows = array if index is None else array[index.numpy()]
+    rows = rows.toarray() if hasattr(rows, "toarray") else rows
+    rows = rows.astype(np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64, order="C")
+    return torch.from_numpy(np.asarray(np.ma.filled(rows, np.nan)))
+
+
+def _positions(names: list[str], columns: list[str]) -> list[int]:
+    """Where each of the model's `columns` stands among `names`."""
+    if names == columns:
+        return list(range(len(names)))
+    lacking, extra = list(Counter(columns) - Counter(names)), list(Counter(names) - Counter(columns))
+    if lacking or extra:
+        raise ValueError(
+            f"the columns differ from those that the model was fitted on: missing {lacking}, unexpected {extra}"
+        )
+    where = {name: position for position, name in enumerate(names)}
+    if len(where) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        raise ValueError(f"the columns are in another order and {repeated} repeat, so they cannot be matched")
+    return [where[name] for name in columns]
+
+
+def _from_pandas(data: Any, columns: list[str] | None) -> np.ndarray:
+    if data.ndim == 1:  # one column, or one row whose index names the columns
+        if columns is not None and len(columns) > 1:
+            return _from_pandas(data.to_frame().T, columns)
+        return _from_pandas(data.to_frame(), None)[:, 0]
+    if columns is not None:
+        data = data.iloc[:, _positions(column_names(data) or [], columns)]
+    narrow = all(dtype == np.float32 for dtype in data.dtypes)
+    array = np.empty(data.shape, np.float32 if narrow else np.float64)
+    for position, (name, column) in enumerate(data.items()):
+        values = column.dropna()
+        kind = getattr(column.dtype, "categories", column).dtype.kind
+        if kind not in "biuf":
+            # Objects that are numbers, such as decimals or booleans beside None, are fine.
+            odd = next((value for value in values if kind != "O" or not hasattr(value, "__float__")), None)
+            if odd is not None:
+                raise TypeError(
+                    f"column {name!r} holds {'text' if isinstance(odd, str) else type(odd).__name__} such as "
+                    f"{odd!r}: drop it, or turn it into numbers (pandas.get_dummies, pandas.to_numeric)"
+                )
+        array[:, position] = np.nan
+        array[column.notna().to_numpy(bool), position] = values.to_numpy(array.dtype)
+    return array

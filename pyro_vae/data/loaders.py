@@ -1,0 +1,201 @@
+"""Rows that come from a `Dataset` or a `DataLoader`."""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..runtime import CPU, seeded
+from .containers import as_array, take
+from .layout import Batch, Layout
+from .rows import Indexed, Rows
+
+
+class Items(Indexed):
+    """Rows of a map-style dataset, read again each time so that its augmentations stay alive."""
+
+    recheck = True
+
+    def __init__(self, layout: Layout, dataset: Any, loader: DataLoader | None = None):
+        super().__init__(layout)
+        self.dataset, self.loader = dataset, loader
+        self.index = torch.arange(len(dataset))
+        self.sampler: Any = None  # the loader's batches, unless they are a plain shuffle
+        if loader is not None:
+            self.index = _sampled(loader)
+            self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+            sampler: Any = loader.sampler
+            plain = type(sampler) is torch_data.RandomSampler and not (sampler.replacement or loader.drop_last)
+            if not plain or loader.generator or sampler.generator or len(sampler) != len(dataset):
+                self.sampler = loader.batch_sampler
+
+    def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
+        names = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory", "timeout")
+        options = {name: getattr(self.loader, name) for name in names} if self.loader is not None else {}
+        if options.get("collate_fn", torch_data.default_collate) is torch_data.default_collate:
+            options["collate_fn"] = _collate
+        # With a generator of its own the loader leaves the global one alone, as reading an array does.
+        generator = torch.Generator().manual_seed(torch.initial_seed())
+        lists = [index.tolist() for index in batches]
+        return map(
+            partial(_unpack, self), DataLoader(self.dataset, batch_sampler=lists, generator=generator, **options)
+        )
+
+    def _labels(self) -> Any:
+        return _second(self.dataset[position] for position in self.index.tolist())
+
+    def order(self, size: int, seed: int) -> list[Tensor]:
+        if self.sampler is None:
+            return super().order(size, seed)
+        member = torch.zeros(len(self.dataset), dtype=torch.bool).index_fill_(0, self.index, True)
+        with seeded(seed, CPU):
+            batches = [torch.as_tensor(index) for index in self.sampler]
+        return [kept for index in batches if len(kept := index[member[index]])]
+
+    def steps(self, size: int) -> int:
+        if self.sampler is None:
+            return super().steps(size)
+        return len(self.sampler) if hasattr(self.sampler, "__len__") else len(self.order(size, 0))
+
+    def skip(self, epochs: int) -> None:
+        for _ in range(epochs if self.sampler is not None else 0):
+            self.order(1, 0)
+
+
+class Stream(Rows):
+    """Rows that come only one after another, from an `IterableDataset` or a loader of ready batches."""
+
+    def __init__(self, layout: Layout, source: Any):
+        super().__init__(layout)
+        self.source = source
+        self.own_batches = isinstance(source, DataLoader)
+        self.batch_size = source.batch_size if self.own_batches else None
+
+    def _chunks(self, source: Any) -> Iterator[Batch]:
+        """The source's batches, less the rows that are not in `index`."""
+        if not self.own_batches:
+            source = DataLoader(source, min(self.block, 256), collate_fn=_collate, generator=torch.Generator())
+        start = 0
+        for collated in source:
+            if self.own_batches and not self.batch_size and self.layout.is_one_row(_shape(collated)):
+                collated = _collate([collated])
+            batch = _unpack(self, collated)
+            stop = start + len(batch.x)
+            if self.index is not None:
+                first, last = torch.searchsorted(self.index, torch.tensor([start, stop])).tolist()
+                batch = batch.pick(self.index[first:last] - start)
+            start = stop
+            if len(batch.x):
+                yield batch
+        if self.index is not None and not start:
+            raise ValueError("the dataset gave no rows when it was read again: its __iter__ must start afresh")
+
+    def read(self, size: int) -> Iterator[Batch]:
+        source = self.source
+        if self.own_batches and not isinstance(source.dataset, IterableDataset):  # undo its shuffling
+            source = DataLoader(source.dataset, None, sampler=_sampled(source).tolist(), collate_fn=source.collate_fn)
+        return _regroup(self._chunks(source), size)
+
+    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | None]:
+        for batch in self._chunks(self.source) if self.own_batches else self._shuffled(size, seed):
+            self.layout.check(batch)
+            batch = batch.pick(share)
+            yield batch if len(batch.x) else None
+
+    def _shuffled(self, size: int, seed: int) -> Iterator[Batch]:
+        generator = torch.Generator().manual_seed(seed)
+        for block in self.read(size * math.ceil(self.block / size)):
+            yield from map(block.pick, torch.randperm(len(block.x), generator=generator).split(size))
+
+    def steps(self, size: int) -> int:
+        return sum(1 for _ in self._chunks(self.source)) if self.own_batches else super().steps(size)
+
+    def _labels(self) -> Any:
+        found = None if self.own_batches else _second(self.source)
+        return None if found is None or self.index is None else found[self.index.numpy()]
+
+    def split(self, count: int) -> tuple[Self, Self]:
+        first, again = (next(self._chunks(self.source)).x.nan_to_num() for _ in range(2))
+        if not torch.equal(first, again):
+            raise ValueError(
+                "this stream differs from one reading to the next, so no rows can be set aside from it: "
+                "pass epochs, and give val as data of its own"
+            )
+        return super().split(count)
+
+
+def _unpack(rows: Rows, collated: Any) -> Batch:
+    """A batch from what a `collate_fn` returned."""
+    x, y = (*collated, None)[:2] if isinstance(collated, (tuple, list)) else (collated, None)
+    if isinstance(x, (dict, list, tuple)):
+        raise TypeError(f"each item of a dataset must be an array x or a pair (x, y), not a {type(x).__name__}")
+    wanted = rows.layout.conditional and y is not None
+    return rows.batch(take(as_array(x)), take(as_array(y)) if wanted else None)
+
+
+def _sampled(loader: DataLoader) -> Tensor:
+    """The rows that a loader covers, each once and not shuffled."""
+    batched = loader.batch_sampler is not None and loader.batch_size is None
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None) if batched else loader.sampler
+    if isinstance(sampler, torch_data.DistributedSampler):
+        raise ValueError("leave out the DistributedSampler: fit shares each batch among the processes itself")
+    if isinstance(sampler, torch_data.RandomSampler):
+        return torch.arange(len(sampler.data_source))
+    if isinstance(sampler, torch_data.WeightedRandomSampler):
+        return sampler.weights.nonzero().flatten()
+    if isinstance(sampler, torch_data.SubsetRandomSampler):
+        return torch.as_tensor(sampler.indices, dtype=torch.long)
+    orders = []
+    for seed in range(2):
+        with seeded(seed, CPU):
+            drawn = sampler if sampler is not None else (i for batch in loader.batch_sampler or () for i in batch)
+            orders.append(torch.tensor(list(drawn), dtype=torch.long))
+    return orders[0] if torch.equal(*orders) else torch.cat(orders).unique()
+
+
+def _collate(items: list[Any]) -> Any:
+    first = items[0][0] if isinstance(items[0], (tuple, list)) else items[0]
+    if type(first).__module__.startswith("PIL."):
+        raise TypeError(
+            "the dataset gives PIL images: pass it transform=torchvision.transforms.ToTensor() for pixels "
+            "from 0 to 1, or PILToTensor() for integers up to 255"
+        )
+    try:
+        return torch_data.default_collate(items)
+    except RuntimeError as error:
+        raise ValueError(f"the dataset's items differ in shape; resize them to one ({error})") from None
+
+
+def _second(items: Iterable[Any]) -> np.ndarray | None:
+    """The labels of items that are pairs."""
+    labels = []
+    for item in items:
+        if not isinstance(item, (tuple, list)) or len(item) < 2 or np.ndim(item[1]):
+            return None
+        labels.append(np.asarray(item[1]))
+    return np.array(labels)
+
+
+def _shape(item: Any) -> tuple[int, ...]:
+    return tuple((item[0] if isinstance(item, (tuple, list)) else item).shape)
+
+
+def _regroup(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows in batches of `size`."""
+    held: list[Batch] = []
+    count = 0
+    for batch in batches:
+        held.append(batch)
+        count += len(batch.x)
+        if count >= size:
+            joined, whole = Batch.join(held), count - count % size
+            yield from (joined.pick(slice(start, start + size)) for start in range(0, whole, size))
+            held, count = [joined.pick(slice(whole, None))], count - whole
+    if count:
+        yield Batch.join(held)

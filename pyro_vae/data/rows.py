@@ -1,0 +1,173 @@
+"""Rows that can be read in order or shuffled, and those that lie in arrays."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..progress import Bar
+from .containers import as_array, column_names, take
+from .layout import Batch, Layout
+
+BLOCK = 2**22  #: how many cells are read at once where the caller has no batch size of its own
+
+
+class Rows:
+    """The rows of a data set, as batches that fit `layout`."""
+
+    index: Tensor | None = None  #: which of the source's rows these are; None for a stream not yet counted
+    batch_size: int | None = None  #: a loader's own
+    steady = False  #: whether every reading gives the same values
+
+    def __init__(self, layout: Layout):
+        self.layout = layout
+        self.block = max(1, BLOCK // math.prod(layout.shape))
+
+    def __len__(self) -> int:
+        assert self.index is not None
+        return len(self.index)
+
+    def read(self, size: int) -> Iterator[Batch]:
+        """Unchecked batches of at most `size` rows, in order."""
+        raise NotImplementedError
+
+    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | None]:
+        """The `share` of each training batch that is this process's, or None where that is empty."""
+        raise NotImplementedError
+
+    def steps(self, size: int) -> int:
+        """The number of batches in an epoch."""
+        return math.ceil(len(self) / size)
+
+    def hold(self, device: torch.device) -> None:
+        """Keep the rows on the device, if they are arrays that fit."""
+
+    def skip(self, epochs: int) -> None:
+        """Bring a sampler with a random state of its own to where it stands after `epochs`."""
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Checked batches of at most `size` rows, in order, with a bar if they take long."""
+        count = 0
+        with Bar(None if self.index is None else len(self), delay=2, leave=False, unit="row") as bar:
+            for batch in self.read(size):
+                self.layout.check(batch, count)
+                yield batch
+                count += len(batch.x)
+                bar.update(len(batch.x))
+        if not count:
+            raise ValueError("the data has no rows")
+        if self.index is None:
+            self.index = torch.arange(count)
+
+    def check(self) -> Self:
+        """Read every row once, to find a bad one before any work is done."""
+        for _ in self.batches(max(1, self.block // 16)):  # small enough to stay in the cache
+            pass
+        return self
+
+    def subset(self, positions: Tensor) -> Self:
+        assert self.index is not None
+        rows = copy.copy(self)
+        rows.index = self.index[positions.sort().values]
+        return rows
+
+    def split(self, count: int) -> tuple[Self, Self]:
+        """The rest, and `count` rows taken at random."""
+        order = torch.randperm(len(self))
+        return self.subset(order[count:]), self.subset(order[:count])
+
+    def sample(self, count: int) -> Batch:
+        """Up to `count` rows taken at random."""
+        return Batch.join(list(self.subset(torch.randperm(len(self))[:count]).read(self.block)))
+
+    def head(self, count: int) -> Batch:
+        """The first `count` rows, checked."""
+        return next(self.batches(count))
+
+    def spread(self, most: int) -> Tensor:
+        """The positions of up to `most` rows, the same at every call."""
+        if self.index is None:
+            self.check()
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:most].sort().values
+
+    def labels(self) -> np.ndarray | None:
+        """Each row's `y` as the user holds it, if that is one label or number: for colouring plots."""
+        found = self._labels()
+        labels = None if found is None else np.asarray(found.cpu() if isinstance(found, Tensor) else found)
+        return labels.reshape(-1) if labels is not None and labels.size == len(self) else None
+
+    def _labels(self) -> Any:
+        return None
+
+    def batch(self, x: Tensor, y: Tensor | None) -> Batch:
+        x = self.layout.rows(x)
+        return Batch(x, self.layout.conditions(y, len(x)) if self.layout.conditional else None)
+
+
+class Indexed(Rows):
+    """Rows that can be fetched in any order."""
+
+    index: Tensor
+    recheck = False  #: whether a later reading may hold values that the first did not
+
+    def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
+        raise NotImplementedError
+
+    def order(self, size: int, seed: int) -> list[Tensor]:
+        permutation = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        return list(self.index[permutation.to(self.index.device)].split(size))
+
+    def read(self, size: int) -> Iterator[Batch]:
+        return self.fetch(list(self.index.split(size)) if len(self) else [])
+
+    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | None]:
+        shares = [index[share] for index in self.order(size, seed)]
+        fetched = self.fetch([index for index in shares if len(index)])
+        for index in shares:
+            batch = next(fetched) if len(index) else None
+            if batch is not None and self.recheck:
+                self.layout.check(batch)
+            yield batch
+
+
+class Arrays(Indexed):
+    """Rows of an array `x` and perhaps an array `y`. With `redraw`, `x` holds the probabilities of bits."""
+
+    def __init__(self, layout: Layout, x: Any, y: Any = None, redraw: bool = False):
+        self.given_y, y = y, y if layout.conditional else None
+        names = {key: found for key, part in {"x": x, "y": y}.items() if (found := column_names(part))}
+        super().__init__(replace(layout, columns={**names, **layout.columns}))
+        self.x = as_array(x, layout.columns.get("x"))
+        self.y = None if y is None else as_array(y, layout.columns.get("y"))
+        if not self.x.shape or layout.is_one_row(tuple(self.x.shape)):
+            self.x = self.x.reshape(1, *self.x.shape)
+        count = self.x.shape[0]
+        if self.y is not None and self.y.shape[:1] != (count,):
+            self.y = layout.conditions(take(self.y), count)
+        self.index, self.redraw, self.steady = torch.arange(count), redraw, not redraw
+
+    def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
+        for index in batches:
+            x = take(self.x, index)
+            if self.redraw:
+                x = torch.rand_like(x).lt_(x)
+            yield self.batch(x, None if self.y is None else take(self.y, index))
+
+    def _labels(self) -> Any:
+        y = self.given_y.cpu() if isinstance(self.given_y, Tensor) else self.given_y
+        return np.asarray(y)[self.index.numpy()] if np.shape(y)[:1] == self.x.shape[:1] else None
+
+    def hold(self, device: torch.device) -> None:
+        if device.type in ("cpu", "meta") or hasattr(self.x, "tocsr"):
+            return
+        room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
+        cell = take(self.x, self.index[:1]).element_size()
+        if len(self) * math.prod(self.layout.shape) * cell <= min(room, 2**33):
+            y = None if self.y is None else take(self.y, self.index)
+            self.x, self.y = Batch(take(self.x, self.index), y).to(device)
+            self.index = torch.arange(len(self), device=device)

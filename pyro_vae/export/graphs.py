@@ -1,0 +1,118 @@
+"""ONNX graphs of a model's decoder, encoder and generator."""
+
+import copy
+import io
+import math
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import storage
+from ..distributions import from_normal, mean
+from ..limits import integer
+from ..runtime import seeded, unvalidated
+
+if TYPE_CHECKING:
+    from ..vae import VAE
+
+PARTS = ("decoder", "encoder", "generator")
+
+
+class _Part(nn.Module):
+    """One of `PARTS` as a function of tensors."""
+
+    def __init__(self, vae: "VAE", part: str):
+        super().__init__()
+        self.vae, self.part = copy.deepcopy(vae).cpu().float(), part
+        self.eval()
+        if part == "generator" and from_normal(self.vae.prior()) is None:
+            raise ValueError(
+                f"cannot export the generator: the prior {type(vae.prior).__name__} is neither normal nor a flow "
+                "over a normal. Export the decoder, and feed it draws from vae.prior()"
+            )
+        # Columns such as timestamps need float64, which the encoder then takes and the decoder gives.
+        self.wide = part == "encoder" and any(getattr(module, "wide", False) for module in vae.encoder.modules())
+
+    def forward(self, value: Tensor, y: Tensor | None = None) -> Tensor:
+        if self.part == "encoder":
+            return mean(self.vae._encode(value, y))
+        if self.part == "generator" and (push := from_normal(self.vae.prior())):
+            value = push(value)
+        return mean(self.vae._decode(value, y))
+
+    def example(self, rows: int) -> dict[str, Tensor]:
+        vae = self.vae
+        width = vae.classes or vae.context
+        z, y = torch.randn(rows, vae.latent), None
+        if width:
+            y = torch.eye(width)[torch.arange(rows) % width]
+        value = (
+            mean(vae._decode(z, y)).to(torch.float64 if self.wide else torch.float32) if self.part == "encoder" else z
+        )
+        return {"input": value} if y is None else {"input": value, "y": y}
+
+
+def onnx(vae: "VAE", path: storage.PathLike, part: str = "decoder", *, opset: int = 13) -> Path:
+    """Write one ONNX file with the input `input` and the output `output`, for any batch size.
+
+    A conditional model has a second input `y`: the context, or the label as a one-hot vector. The graph is
+    run against PyTorch before it is written.
+
+    Args:
+        vae: The model.
+        path: The file to write.
+        part: `"decoder"` maps latents to the decoder's mean, `"encoder"` rows to their embeddings, and
+            `"generator"` standard normal noise through a normal or flow prior and the decoder.
+        opset: The ONNX operator set.
+    """
+    return storage.write(path, graph(vae, part, opset))
+
+
+def graph(vae: "VAE", part: str, opset: int = 13) -> bytes:
+    """The content of the file that `onnx` writes."""
+    if part not in PARTS:
+        raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
+    integer("opset", opset, 13, 20)
+    try:
+        import onnx as _  # noqa: F401
+        import onnxruntime
+    except ImportError:
+        raise ImportError("export needs two more packages: pip install onnx onnxruntime") from None
+
+    with torch.no_grad(), unvalidated(), seeded(0), warnings.catch_warnings():
+        # The tracer's warnings are about constants that it folds; the comparison below is the real check.
+        warnings.simplefilter("ignore")
+        module, buffer = _Part(vae, part), io.BytesIO()
+        try:
+            inputs = module.example(3)
+            torch.onnx.export(
+                module,
+                tuple(inputs.values()),
+                buffer,  # type: ignore[arg-type]
+                input_names=list(inputs),
+                output_names=["output"],
+                dynamic_axes={name: {0: "batch"} for name in (*inputs, "output")},
+                opset_version=opset,
+                dynamo=False,  # the newer exporter cannot go below opset 18, and does not say so
+            )
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level = 4
+            session = onnxruntime.InferenceSession(buffer.getvalue(), options, ["CPUExecutionProvider"])
+            for rows in (1, 17):
+                _compare(module, session, module.example(rows))
+        except Exception as error:  # the exporter and the runtime raise many kinds
+            culprit = type(vae.encoder if part == "encoder" else vae.decoder).__name__
+            culprit += f" behind the prior {type(vae.prior).__name__}" if part == "generator" else ""
+            raise ValueError(f"cannot export the {part} ({culprit}): {str(error).splitlines()[0]}") from error
+    return buffer.getvalue()
+
+
+def _compare(module: _Part, session: Any, inputs: dict[str, Tensor]) -> None:
+    expected = module(*inputs.values())
+    (found,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+    gap = float((torch.from_numpy(found) - expected).abs().max()) if found.shape == expected.shape else math.inf
+    if not gap <= 1e-3 * max(1, float(expected.abs().max())):
+        raise ValueError("its graph disagrees with PyTorch, as when a mean needs random draws or the data steers an if")

@@ -1,0 +1,84 @@
+"""Zuko's autoregressive flows, with size checks and a sampler that costs one network pass."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import zuko
+from torch import Tensor, nn
+from zuko.flows import MaskedAutoregressiveTransform
+from zuko.transforms import AutoregressiveTransform
+from zuko.utils import unpack
+
+from .limits import MAX_LAYERS, integer, reserve, sizes
+from .runtime import in_verb
+
+MAX_FLOW_LATENT = 1024
+
+
+def autoregressive(
+    latent: int, transforms: int, hidden_features: Sequence[int], bins: int | None = None, **options: Any
+) -> zuko.flows.Flow:
+    """A MAF or, with `bins`, a spline flow, that starts as the standard normal."""
+    integer("latent, with a flow,", latent, 1, MAX_FLOW_LATENT)
+    transforms = integer("transforms", transforms, 1, MAX_LAYERS)
+    hidden = sizes("hidden_features", hidden_features)
+    outputs = 2 if bins is None else 3 * integer("bins", bins, 2, 256) - 1
+    widths = (latent, *hidden, latent * outputs) if latent > 1 else (1, outputs)
+    reserve(transforms * sum(a * b for a, b in pairwise(widths)), transforms * len(widths))
+
+    options = {"transforms": transforms, "hidden_features": hidden, **options}
+    flow = zuko.flows.MAF(latent, **options) if bins is None else zuko.flows.NSF(latent, bins=bins, **options)
+    for transform in flow.transform.transforms:
+        for parameter in transform.hyper[-1].parameters() if hasattr(transform, "hyper") else transform.phi:
+            nn.init.zeros_(parameter)
+    return flow
+
+
+def with_fast_sampling(flow: zuko.flows.Flow) -> zuko.distributions.NormalizingFlow:
+    """The distribution of an unconditional flow made by `autoregressive`."""
+    distribution = flow()
+    if in_verb.get() and not torch.is_grad_enabled():
+        distribution.transform.transforms = [
+            _Incremental(lazy, plain.meta) if isinstance(plain, AutoregressiveTransform) else plain
+            for lazy, plain in zip(flow.transform.transforms, distribution.transform.transforms, strict=True)
+        ]
+    return distribution
+
+
+class _Incremental(AutoregressiveTransform):
+    """Inverts by computing each hidden unit once, as soon as the features that it sees are known.
+
+    Zuko runs the whole network again for each feature.
+    """
+
+    def __init__(self, lazy: MaskedAutoregressiveTransform, meta: Callable):
+        super().__init__(meta, lazy.passes)
+        self.lazy = lazy
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        lazy = self.lazy
+        # A unit's degree is how many features must be known before it. Sorted by degree, the units that
+        # become ready together are a slice, and so are their inputs.
+        degree = lazy.order + 1
+        order = features = degree.argsort()
+        layers, ends = [], [list(range(lazy.passes + 1))]
+        for linear in list(lazy.hyper)[::2]:
+            last = linear is lazy.hyper[-1]
+            degree = lazy.order.repeat_interleave(lazy.total) if last else (linear.mask * degree).amax(1)
+            inputs, order = order, degree.argsort(stable=True)
+            layers.append(((linear.mask * linear.weight)[order][:, inputs], linear.bias[order, None]))
+            ends.append(degree.bincount(minlength=lazy.passes).cumsum(0).tolist())
+
+        target = y.reshape(-1, y.shape[-1]).T[features]
+        units = [target.new_empty(size, target.shape[1]) for size in (len(target), *(len(b) for _, b in layers))]
+        for known in range(lazy.passes):
+            for k, (weight, bias) in enumerate(layers):
+                ready = slice(ends[k + 1][known - 1] if known else 0, ends[k + 1][known])
+                seen = ends[k][known]
+                out = torch.addmm(bias[ready], weight[ready, :seen], units[k][:seen], out=units[k + 1][ready])
+                if k + 1 < len(layers):
+                    out.relu_()
+            units[0][known] = lazy.univariate(*unpack(out.T, lazy.shapes)).inv(target[known])
+        return units[0][lazy.order].T.reshape(y.shape)

@@ -1,0 +1,64 @@
+"""Faster routes on the CPU to results that PyTorch already defines."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device multiplies bf16 in hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and _ONEDNN and torch.cpu._is_avx512_bf16_supported()
+
+
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether `x @ weight.T` is a float32 product on the CPU, large enough to repay oneDNN's set-up."""
+    return (
+        _ONEDNN
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and x.layout == weight.layout == torch.strided
+        and weight.ndim == 2
+        and x.numel() * weight.shape[0] >= 2**22
+    )
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` without autograd. On AMD processors it is twice as fast as torch's default, MKL."""
+    bias = None if bias is None else bias.contiguous()
+    if not weight.t().is_contiguous():  # oneDNN is slow on anything but a dense matrix or its transpose
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class FastProducts(TorchFunctionMode):
+    """Sends every large `F.linear` that needs no gradient through oneDNN, in any part."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and not torch.is_grad_enabled() and suits_onednn(*args[:2]):
+            return onednn_linear(*args)
+        return func(*args, **(kwargs or {}))
+
+
+class BernoulliLogProb(torch.autograd.Function):
+    """x·l − log(1 + exp l), without `log1p`, which is ten times slower on the CPU than `log`."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, x)
+        # In this order the two large terms cancel exactly before the small one is added.
+        return logits.clamp(min=0).neg_().addcmul_(x, logits).add_(logits.abs().sigmoid_().log_())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        logits, x = ctx.saved_tensors
+        return (x - logits.sigmoid()).mul_(grad), None

@@ -1,0 +1,128 @@
+"""Distributions for the built-in decoders, where torch's own are slow or lose precision."""
+
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Size, Tensor
+from torch.distributions import constraints
+
+from .kernels import BernoulliLogProb
+from .runtime import in_verb
+from .scaling import Scaler
+
+
+class Bernoulli(dist.Bernoulli):
+    """Torch's Bernoulli, with a faster density inside the verbs."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = value.to(self.logits.dtype)
+        if in_verb.get():
+            return BernoulliLogProb.apply(*torch.broadcast_tensors(self.logits, value))
+        return super().log_prob(value)
+
+
+class ContinuousBernoulli(dist.ContinuousBernoulli):
+    """The density l·exp(l·x) / (exp l − 1) on [0, 1].
+
+    Torch works through clamped probabilities, so its density does not integrate to one once |l| passes 16.
+    """
+
+    def _steepness(self) -> tuple[Tensor, Tensor]:
+        """|l|, kept off the removable singularity at zero, and where the series is used instead."""
+        small = self.logits.abs() < 0.1
+        return self.logits.abs().masked_fill(small, 1), small
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        value = value.to(self.logits.dtype)
+        steep, small = self._steepness()
+        series = self.logits * (value - 0.5 - self.logits / 24)
+        exact = self.logits * (value - (self.logits > 0).to(value.dtype)) + (steep / (1 - (-steep).exp())).log()
+        return torch.where(small, series, exact)
+
+    @property
+    def mean(self) -> Tensor:
+        steep, small = self._steepness()
+        lean = 1 / (1 - (-steep).exp()) - 1 / steep - 0.5
+        return 0.5 + torch.where(small, self.logits / 12, self.logits.sign() * lean)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        rising, steep = self.logits > 0, self.logits.abs().clamp(min=1e-6)
+        distance = -torch.log1p(torch.where(rising, 1 - value, value) * torch.expm1(-steep)) / steep
+        return torch.where(rising, 1 - distance, distance).clamp(0, 1)
+
+
+class Categorical(dist.Categorical):
+    """A categorical over ordered levels, whose mean is the expected level and whose draws are floats."""
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.probs * torch.arange(self._num_events).to(self.logits)).sum(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        u = torch.rand(*sample_shape, *self.batch_shape, 1, dtype=self.logits.dtype, device=self.logits.device)
+        return (self.probs.cumsum(-1)[..., :-1] <= u).sum(-1).to(u.dtype)
+
+
+def _precise(*tensors: Tensor) -> list[Tensor]:
+    """In float32 the terms of a count's density cancel to an error of a nat at counts of a million."""
+    return [tensor.to(torch.float32 if tensor.is_mps else torch.float64) for tensor in tensors]
+
+
+class Poisson(dist.Poisson):
+    """Torch's Poisson, accurate for large counts."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        rate, x = _precise(self.rate, value)
+        return (x * rate.log() - rate - (x + 1).lgamma()).to(self.rate.dtype)
+
+
+class NegativeBinomial(dist.NegativeBinomial):
+    """Torch's negative binomial, accurate for large counts."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        # The shape and the counts repeat along the axes of draws, and log-gamma is slow: skip the repeats.
+        total = self.total_count[tuple(slice(None if stride else 1) for stride in self.total_count.stride())]
+        total, logits, x = _precise(total, self.logits, value)
+        ways = (total + x).lgamma() - total.lgamma() - (x + 1).lgamma()
+        return (ways + x * logits - (total + x) * (1 + logits.exp()).log()).to(self.logits.dtype)
+
+
+class ScaledNormal(dist.TorchDistribution):
+    """A normal in the data's own units, whose `loc` and `scale` are given in those of `scaler`."""
+
+    arg_constraints: dict = {}  # noqa: RUF012
+    support = constraints.real
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, scale: Tensor, scaler: Scaler):
+        self.scaled, self.scaler = dist.Normal(loc, scale), scaler
+        super().__init__(self.scaled.batch_shape, validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "ScaledNormal":
+        return ScaledNormal(self.scaled.loc.expand(batch_shape), self.scaled.scale, self.scaler)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        u = self.scaler(value).clamp(-1e12, 1e12)  # so that its square is finite
+        return self.scaled.log_prob(u) - self.scaler.scale.log()
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.scaler.restore(self.scaled.rsample(Size(sample_shape)))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.scaler.restore(self.scaled.loc)
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.scaled.scale * self.scaler.scale
+
+    @property
+    def variance(self) -> Tensor:
+        return self.stddev.square()

@@ -1,0 +1,109 @@
+"""Sheets of images. Rows that are not images are drawn as charts instead."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import evaluation
+from ..data.containers import as_array, take
+from ..distributions import from_normal
+from ..limits import integer
+from ..runtime import like, seeded
+from . import charts
+from .picture import Picture
+
+if TYPE_CHECKING:
+    from ..vae import VAE
+
+Limits = tuple[float, float] | None
+MAX_TILES = 10_000
+
+
+def is_image(shape: tuple[int, ...]) -> bool:
+    """Whether rows of this shape are `(height, width)` or `(channels, height, width)`."""
+    return len(shape) in (2, 3)
+
+
+def limits(x: Tensor) -> tuple[float, float]:
+    """The values shown as black and white: 0 and 1 if the images lie between them, else their extremes."""
+    low, high = (float(extreme) for extreme in x.nan_to_num(float(x.nanmean().nan_to_num())).aminmax())
+    return (0.0, 1.0) if low >= 0 and high <= 1 else (low, high)
+
+
+def grid(images: Any, columns: int | None = None, *, limits: Limits = None) -> Picture:
+    """A sheet of images, such as `vae.generate(64)`. Flat rows are drawn as lines over their columns.
+
+    Args:
+        images: An array of images. Three channels are colour, and any other number are averaged.
+        columns: The images in a row of the sheet. By default the sheet is square.
+        limits: The values shown as black and white.
+    """
+    x = as_array(images)
+    count = integer("the number of images", x.shape[0], 1, MAX_TILES)
+    x = take(x).cpu()
+    if not is_image(x.shape[1:]):
+        return charts.profiles(x.reshape(count, -1))
+    if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 4:
+        raise ValueError("the images look channels-last: pass images.permute(0, 3, 1, 2)")
+    return _sheet(x, math.ceil(math.sqrt(count)) if columns is None else integer("columns", columns), limits)
+
+
+def _sheet(x: Tensor, columns: int, span: Limits) -> Picture:
+    from PIL import Image
+
+    low, high = span or limits(x)
+    x = x.reshape(len(x), -1, *x.shape[-2:])
+    x = ((x if x.shape[1] == 3 else x.mean(1, keepdim=True)) - low) / (high - low or 1)
+    tiles = x.nan_to_num(0.5).clamp(0, 1).mul(255).round().byte()
+    tiles = F.pad(tiles, (1, 1, 1, 1, 0, 0, 0, -len(x) % columns), value=64)
+    sheet = tiles.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    image = Image.fromarray(sheet.squeeze(2).numpy())
+    zoom = max(1, 512 // max(image.size))
+    return Picture(image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST))
+
+
+def reconstructions(vae: "VAE", data: Any, n: int = 16, *, sample: bool = False) -> Picture:
+    """The first `n` examples, each above its reconstruction, which with `sample` is from a posterior draw."""
+    batch = evaluation.rows_of(vae, data, scored=False).head(integer("n", n, 1, MAX_TILES))
+    x, decoded = batch.x.cpu(), vae.reconstruct(batch, sample)
+    if not is_image(vae.shape):
+        return charts.agreement(x.flatten(1), decoded.flatten(1), vae.columns)
+    columns = min(16, len(x))
+    padding = x.new_full((-len(x) % columns, *vae.shape), math.nan)
+    pairs = torch.stack([torch.cat([half, padding]).unflatten(0, (-1, columns)) for half in (x, decoded)], 1)
+    return _sheet(pairs.flatten(0, 2), columns, limits(x))
+
+
+def interpolation(vae: "VAE", a: Any, b: Any, steps: int = 10) -> Picture:
+    """The decoded points between two examples."""
+    return grid(vae.interpolate(a, b, steps), steps)
+
+
+def manifold(vae: "VAE", size: int = 20, *, y: Any = None, limits: Limits = None) -> Picture:
+    """The decoder over a `size` by `size` grid of two latents: the first to the right, the second upwards.
+
+    The grid is even in the prior's probability: normal quantiles, pushed through the flow if the prior is
+    one, and for any other prior the quantiles of its two marginals.
+    """
+    if vae.latent != 2:
+        raise ValueError(f"manifold needs latent=2, not {vae.latent}: plot.latent shows any number")
+    size = integer("size", size, 1, math.isqrt(MAX_TILES))
+    z = plane(vae, size)
+    x = evaluation.decode(vae, z, evaluation.conditions(vae, y, len(z)))
+    if not is_image(vae.shape):
+        return charts.maps(x.reshape(size, size, -1), vae.columns)
+    return _sheet(x, size, limits)
+
+
+def plane(vae: "VAE", size: int) -> Tensor:
+    """The latents of `manifold`, row by row from the top."""
+    levels = ((torch.arange(size) + 0.5) / size).to(like(vae))
+    with evaluation.evaluating(vae) as device, seeded(0, device):
+        prior = vae.prior()
+        push = from_normal(prior)
+        axes = torch.special.ndtri(levels).expand(2, -1) if push else prior.sample((20_000,)).quantile(levels, 0).T
+        z = torch.cartesian_prod(axes[1].flip(0), axes[0]).flip(1)
+        return push(z) if push else z

@@ -1,0 +1,136 @@
+"""Names for parts, and the one resolver that turns what a user passes into a module."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from torch import nn
+
+from .storage import pack
+
+Factory: TypeAlias = Callable[..., nn.Module]
+Spec: TypeAlias = str | tuple[str | Factory, Mapping[str, Any]] | Factory | nn.Module
+F = TypeVar("F", bound=Factory)
+
+
+class BuiltIn(nn.Module):
+    """Base of the library's own modules, whose computation may be captured as a graph.
+
+    A user's subclass may add control flow or Python state, so it has to say `capturable = True` itself.
+    """
+
+    capturable = True
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("pyro_vae.") and "capturable" not in vars(cls):
+            cls.capturable = False
+
+
+class Registry(dict[str, Factory]):
+    """The factories of one kind of part, by name.
+
+    Args:
+        kind: The argument of `VAE` that takes these names.
+        positional: How many arguments every factory of this kind is called with.
+        offered: The keywords that a factory gets too, if its signature names them.
+    """
+
+    def __init__(self, kind: str, positional: int, offered: tuple[str, ...] = ()):
+        self.kind, self.positional, self.offered = kind, positional, offered
+
+    def register(self, name: str) -> Callable[[F], F]:
+        """Return a decorator that adds a class or function under `name`.
+
+        A name of your own can be registered again, as when a notebook cell runs twice. A built-in one
+        cannot, since saved models rely on its meaning.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f'register_{self.kind} takes a name: write @register_{self.kind}("name")')
+        if getattr(self.get(name), "__module__", "").startswith("pyro_vae."):
+            raise ValueError(f"{name!r} is a built-in {self.kind}: choose another name")
+
+        def add(factory: F) -> F:
+            self[name] = factory
+            return factory
+
+        return add
+
+
+class Recipe:
+    """A part as the user gave it, with every option resolved. Calling it builds the part."""
+
+    def __init__(self, registry: Registry, spec: Any, shape: tuple[int, ...]):
+        self.kind = registry.kind
+        pair = isinstance(spec, (tuple, list)) and len(spec) == 2 and isinstance(spec[1], Mapping)
+        source, given = spec if pair else (spec, {})
+        self.name = source if isinstance(source, str) else None
+        if self.name is not None and self.name not in registry:
+            raise ValueError(
+                f"unknown {self.kind} {source!r}: choose from {', '.join(registry)}, "
+                f"or add it with register_{self.kind}({source!r})"
+            )
+        self.source: Any = source if self.name is None else registry[self.name]
+        if not callable(self.source) or (isinstance(source, nn.Module) and pair):
+            raise TypeError(f"{self.kind} must be a name, a (name, options) pair, a factory or a module, not {spec!r}")
+        self.wants: list[str] = []
+        self.options: dict[str, Any] = {}
+        if not isinstance(source, nn.Module):
+            self._resolve(registry, given, shape)
+
+    def _resolve(self, registry: Registry, given: Mapping[str, Any], shape: tuple[int, ...]) -> None:
+        parameters = list(inspect.signature(self.source).parameters.values())
+        named = [
+            parameter
+            for parameter in parameters[registry.positional :]
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ]
+        self.wants = [parameter.name for parameter in named if parameter.name in registry.offered]
+        known = {parameter.name: parameter.default for parameter in named if parameter.name not in self.wants}
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        for option in given:
+            if option not in known and (not open_ended or option in self.wants):
+                raise ValueError(
+                    f"unknown option {option!r} for {self.kind} {self.label!r}: "
+                    f"its options are {', '.join(known) or 'none'}"
+                )
+        suited = self.source.defaults(shape) if hasattr(self.source, "defaults") else {}
+        defaults = {option: value for option, value in known.items() if _is_plain(value)}
+        self.options = {**defaults, **suited, **given}
+
+    def __call__(self, *arguments: Any, **offers: Any) -> nn.Module:
+        if isinstance(self.source, nn.Module):
+            return self.source
+        part = self.source(*arguments, **{name: offers[name] for name in self.wants}, **self.options)
+        if not isinstance(part, nn.Module):
+            raise TypeError(f"{self.kind} {self.label!r} gave a {type(part).__name__}, not an nn.Module")
+        return part
+
+    @property
+    def label(self) -> str:
+        return self.name or getattr(self.source, "__name__", type(self.source).__name__)
+
+    def describe(self) -> dict[str, Any]:
+        """JSON that rebuilds the part or, where none can, says what must be given again."""
+        if self.name is not None and _is_plain(self.options):
+            return {"name": self.name, "options": {key: pack(value) for key, value in self.options.items()}}
+        return {"given": self.label}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether the value can be saved as JSON and come back the same."""
+    try:
+        pack(value)
+    except TypeError:
+        return False
+    return True
+
+
+PRIORS = Registry("prior", 1, ("shape", "encoder"))
+ENCODERS = Registry("encoder", 2, ("net", "context", "missing"))
+DECODERS = Registry("decoder", 2, ("net", "context", "missing"))
+NETS = Registry("net", 2)
+
+register_prior = PRIORS.register
+register_encoder = ENCODERS.register
+register_decoder = DECODERS.register
+register_net = NETS.register

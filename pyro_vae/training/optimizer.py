@@ -1,0 +1,90 @@
+"""Optimizers behind Pyro's interface, which no non-finite gradient gets past."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor, nn
+
+from ..nets import Net
+from .plan import Plan
+
+
+class AdamW(PyroOptim):
+    """Torch's fused AdamW kernel, with the plan's schedule, decay and clipping.
+
+    The kernel clips, and skips a non-finite step, without a wait for the device. It is called directly, with
+    one step count for all the weights: `torch.optim.AdamW` spends a fifth of a small model's step on its own.
+    """
+
+    def __init__(self, model: nn.Module, weights: list[nn.Parameter], grads: list[Tensor], plan: Plan):
+        self.plan = plan
+        self.count = torch.zeros((), dtype=torch.float32, device=weights[0].device)
+        self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
+        decayed = {p for net in model.modules() if isinstance(net, Net) for p in net.parameters() if p.ndim > 1}
+        tensors: list[Any] = [weights, grads, *self.moments]
+        self.groups: list[Any] = [
+            (decay, [[column[k] for k in members] for column in tensors])
+            for decay, wanted in ((plan.weight_decay, True), (0.0, False))
+            if (members := [k for k, weight in enumerate(weights) if (weight in decayed) == wanted])
+        ]
+
+    @torch.no_grad()
+    def __call__(self, step: int, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
+        """Update the weights from their gradients, whose norm is `norm`, unless `finite` is false."""
+        plan = self.plan
+        assert plan.lr and plan.betas and plan.clip
+        excess, skip = (norm / plan.clip).clamp_(min=1).float(), (~finite).float()
+        self.count += finite
+        for decay, columns in self.groups:
+            torch._fused_adamw_(  # type: ignore[call-overload]
+                *columns,
+                [],
+                [self.count] * len(columns[0]),
+                lr=plan.lr * plan.rate(step),
+                beta1=plan.betas[0],
+                beta2=plan.betas[1],
+                weight_decay=decay,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=excess,
+                found_inf=skip,
+            )
+
+    def describe(self) -> dict[str, Any]:
+        return {}  # the plan says it all
+
+    def get_state(self) -> dict[str, Any]:
+        return {"count": self.count, "moments": self.moments}
+
+    def set_state(self, state_dict: dict[str, Any]) -> None:
+        self.count.copy_(state_dict["count"])
+        for ours, saved in zip(self.moments, state_dict["moments"], strict=True):
+            for moment, value in zip(ours, saved, strict=True):
+                moment.copy_(value)
+
+
+class Given(PyroOptim):
+    """The caller's torch optimizer, as it is. Skipping a step takes one wait for the device."""
+
+    def __init__(self, make: Callable, weights: list[nn.Parameter]):
+        self.inner = make(list(weights))
+        if not isinstance(self.inner, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must return a torch optimizer, not a {type(self.inner).__name__}")
+
+    def __call__(self, step: int, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
+        if finite:
+            self.inner.step()
+
+    def describe(self) -> dict[str, Any]:
+        """The optimizer's class, and those of its settings that are plain values."""
+        settings = {key: value for key, value in self.inner.defaults.items() if isinstance(value, (int, float, tuple))}
+        return {"class": type(self.inner).__name__, **settings}
+
+    def get_state(self) -> dict[str, Any]:
+        return self.inner.state_dict()
+
+    def set_state(self, state_dict: dict[str, Any]) -> None:
+        self.inner.load_state_dict(state_dict)

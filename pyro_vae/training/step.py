@@ -1,0 +1,131 @@
+"""One step of stochastic variational inference, which never waits for the device."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pyro.infer import ELBO, SVI
+from torch import Tensor
+
+from ..data import Batch
+from ..runtime import like, mode
+from .capture import Replay
+from .objectives import Objective, PriorObjective, StockObjective
+from .optimizer import AdamW, Given
+from .plan import Plan, Request
+from .team import Team
+
+if TYPE_CHECKING:
+    from ..vae import VAE
+
+
+class Step(SVI):
+    """An `SVI` whose gradients and figures lie in one buffer, so that one call sums, checks or shares them.
+
+    Attributes:
+        totals: The −ELBO, the KL term and the rows of the steps taken since it was last zeroed, and the
+            number of steps skipped.
+        streak: How many steps in a row have been skipped.
+    """
+
+    def __init__(self, vae: "VAE", plan: Plan, request: Request, team: Team):
+        self.vae, self.plan, self.team = vae, plan, team
+        self.weights = self._trainable()
+        if not self.weights:
+            raise ValueError(f"the {plan.only or 'model'} has no weights to train")
+        anchor = like(vae)
+        self.kl_weight = anchor.new_ones(())
+        self.objective = (
+            PriorObjective(vae, self.kl_weight)
+            if plan.only
+            else StockObjective(request.objective, vae, self.kl_weight)
+            if isinstance(request.objective, ELBO)
+            else Objective(plan.draws, self.kl_weight)
+        )
+
+        counts = [p.numel() for p in self.weights]
+        self.buffer = anchor.new_zeros(sum(counts) + 4)
+        self.gradient, self.figures = self.buffer[:-4], self.buffer[-4:]
+        # A fused optimizer takes it for granted that a gradient is laid out like its parameter.
+        self.grads = [
+            flat.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+            for p, flat in zip(self.weights, self.gradient.split(counts), strict=True)
+        ]
+        given = request.optimizer
+        optimizer = AdamW(vae, self.weights, self.grads, plan) if given is None else Given(given, self.weights)
+        super().__init__(vae.model, vae.guide, optimizer, self.objective)
+
+        self.totals = torch.zeros(4, device=anchor.device, dtype=torch.float32 if anchor.is_mps else torch.float64)
+        self.skip = self.totals.new_tensor([0, 0, 0, 1])
+        self.streak = anchor.new_zeros(())
+        # A batch norm learns in the forward pass, before anyone knows whether that was finite.
+        self.norms = torch.nn.ModuleList(m for m in vae.modules() if getattr(m, "track_running_stats", False))
+        self.statistics = list(self.norms.buffers())
+        self.replays: dict[Any, Callable] = {}
+        self.frozen: list[Any] = []  # what the replays take for granted
+
+    def attach(self) -> None:
+        """Begin an epoch: point each `grad` at the buffer, and catch up with what a callback changed."""
+        if list(map(id, self._trainable())) != list(map(id, self.weights)):
+            raise ValueError("a callback froze, added or replaced weights: do that between two calls of fit")
+        for weight, grad in zip(self.weights, self.grads, strict=True):
+            weight.grad = grad
+        if self.plan.captured:
+            found: list[Any] = [tensor.data_ptr() for tensor in (*self.vae.parameters(), *self.vae.buffers())]
+            found += [v for m in self.vae.modules() for v in vars(m).values() if isinstance(v, (int, float, str))]
+            if found != self.frozen:
+                self.frozen, self.replays = found, {}
+
+    def _trainable(self) -> list[torch.nn.Parameter]:
+        return [p for p in (self.vae.prior if self.plan.only else self.vae).parameters() if p.requires_grad]
+
+    def differentiate(self, x: Tensor, y: Tensor | None = None) -> None:
+        """Fill the buffer. Every row weighs the same, also in a short last batch."""
+        if isinstance(self.objective, StockObjective):
+            self.gradient.zero_()
+            loss = self.objective.measure(self.model, self.guide, x, y)
+            self.gradient /= self.plan.batch_size
+        else:
+            loss = self.objective.measure(self.model, self.guide, x, y)
+            grads = torch.autograd.grad(loss.surrogate / self.plan.batch_size, self.weights, materialize_grads=True)
+            for slot, grad in zip(self.grads, grads, strict=True):
+                slot.copy_(grad)
+        count = torch.full_like(loss.kl, x.shape[0])
+        self.figures.copy_(torch.stack([loss.negative_elbo, loss.kl, count, loss.surrogate.detach()]))
+
+    def step(self, batch: Batch | None, number: int) -> None:
+        """Take the run's step of this number. With several processes, one's share can be empty."""
+        self.kl_weight.fill_(self.plan.kl_weight(number))
+        statistics = [tensor.clone() for tensor in self.statistics]
+        if batch is None:
+            self.buffer.zero_()
+        else:
+            inputs = tuple(tensor.contiguous() for tensor in batch if tensor is not None)
+            # One row has no batch statistics, so a batch norm uses its running ones.
+            with mode(self.norms, False) if len(batch.x) == 1 else nullcontext():
+                self._route(inputs)(*inputs)
+        self.team.add(self.buffer)
+
+        norm = torch.dot(self.gradient, self.gradient).sqrt_()
+        finite = (norm + self.figures.sum()).abs_() < torch.inf
+        self.optim(number, norm, finite)
+        self.figures[3] = 0
+        self.totals += torch.where(finite, self.figures, self.skip)
+        self.streak.add_(1).masked_fill_(finite, 0)
+        for tensor, before in zip(self.statistics, statistics, strict=True):
+            tensor.copy_(torch.where(finite, tensor, before))
+
+    def _route(self, inputs: tuple[Tensor, ...]) -> Callable:
+        """The captured step for a full batch, and the plain one for any other."""
+        if not self.plan.captured or len(inputs[0]) != len(range(self.plan.batch_size)[self.team.share]):
+            return self.differentiate
+        key = tuple(tensor.dtype for tensor in inputs)
+        if key not in self.replays:
+            try:
+                self.replays[key] = Replay(self.differentiate, inputs, self.vae.buffers())
+            except RuntimeError as error:
+                if "tracing tensor" not in str(error):
+                    raise
+                raise ValueError("a part reads a tensor's value in Python: remove its capturable = True") from error
+        return self.replays[key]

@@ -1,0 +1,72 @@
+"""The processes that train one model together, as under `torchrun`. Alone, every method does nothing."""
+
+import atexit
+import os
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..runtime import like
+
+
+def choose_device(requested: str | torch.device | None, model: torch.nn.Module) -> torch.device:
+    """The requested device. By default the model's own, or CUDA if that is the CPU and there is a GPU."""
+    if requested is None:
+        requested = "cuda" if like(model).is_cpu and torch.cuda.is_available() else like(model).device
+    try:
+        device = torch.device(requested)
+        if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise ValueError(f"device={requested!r} is not available: {str(error).splitlines()[0]}") from None
+
+
+class Team:
+    """Joins the default process group, and starts it if `torchrun` launched this process."""
+
+    def __init__(self, device: torch.device):
+        self.device = device
+        launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if launched and not dist.is_initialized():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.leads = self.rank == 0
+        self.share = slice(self.rank, None, self.size)  #: this process's part of any sequence
+
+    def add(self, tensor: Tensor) -> None:
+        """Replace the tensor by its sum over the processes."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def follow(self, tensors: Iterable[Tensor]) -> None:
+        """Replace each tensor by the leader's."""
+        for tensor in tensors if self.size > 1 else ():
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, 0)
+            tensor.detach().copy_(dense)
+
+    def number(self, value: int) -> int:
+        """The leader's value."""
+        if self.size == 1:
+            return value
+        tensor = torch.tensor(value, device=self.device)
+        self.follow([tensor])
+        return int(tensor)
+
+    def content(self, value: bytes) -> bytes:
+        """The leader's bytes, so that the other machines need not see its disk."""
+        if self.size == 1:
+            return value
+        length = self.number(len(value))
+        if not length:
+            return b""
+        tensor = torch.frombuffer(bytearray(value if self.leads else length), dtype=torch.uint8).to(self.device)
+        self.follow([tensor])
+        return tensor.cpu().numpy().tobytes()
