@@ -1,0 +1,21 @@
+import pyro
+import pytest
+import torch
+
+from pyro_vae import datasets
+
+
+@pytest.fixture(autouse=True)
+def _fresh(request, monkeypatch):
+    """Seed each test, and keep all but the CUDA tests on the CPU."""
+    if "cuda" not in request.keywords:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    pyro.set_rng_seed(0)
+    pyro.clear_param_store()
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return datasets.mnist()[1]

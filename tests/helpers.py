@@ -1,0 +1,105 @@
+"""Small models and data that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.distributions import Bernoulli, Independent, Normal, StudentT
+
+from pyro_vae import VAE
+
+ROOT = Path(__file__).parents[1]
+SMALL = {
+    "maf": {"transforms": 2, "hidden_features": (8,)},
+    "nsf": {"hidden_features": (8,)},
+    "iaf": {"hidden_features": (8,), "features": 4},
+    "mixture": {"components": 3},
+    "vamp": {"components": 5},
+    "categorical": {"levels": 20},
+    "mlp": {"hidden": (16,)},
+    "resmlp": {"width": 16, "blocks": 1},
+    "conv": {"channels": 2, "width": 8},
+}
+
+
+def tiny(prior="normal", encoder="diagonal", decoder="bernoulli", net="resmlp", **settings):
+    given = {"prior": prior, "encoder": encoder, "decoder": decoder, "net": net}
+    specs = {kind: (s, SMALL.get(s, {})) if isinstance(s, str) else s for kind, s in given.items()}
+    return VAE(**specs, **{"shape": (6,), "latent": 2, **settings})
+
+
+def rows(n=40, shape=(6,), decoder="bernoulli"):
+    """Correlated cells that suit the decoder."""
+    generator = torch.Generator().manual_seed(n)
+    level = torch.randn(n, *[1] * len(shape), generator=generator)
+    real = 2 * level + torch.randn(n, *shape, generator=generator)
+    match decoder:
+        case "bernoulli":
+            return (real > 0).float()
+        case "continuous_bernoulli":
+            return real.sigmoid()
+        case "gaussian":
+            return real
+    return (real + 4).round().clamp(0, 19)
+
+
+def fit(vae, data, **options):
+    return vae.fit(data, **{"epochs": 2, "progress": False, **options})
+
+
+def shake(module, size=0.1):
+    """Move the weights off their start, where flows are the identity."""
+    for parameter in module.parameters():
+        parameter.data += size * torch.randn_like(parameter)
+    return module
+
+
+def same_weights(a, b):
+    return all(torch.equal(p, q) for p, q in zip(a.state_dict().values(), b.state_dict().values(), strict=True))
+
+
+def repeatably(function, *arguments, **options):
+    torch.manual_seed(1)
+    return function(*arguments, **options)
+
+
+def python(*arguments, cwd=None, check=True):
+    """Run a new Python process that can import these helpers."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=900)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+class Student(nn.Module):
+    def __init__(self, latent, df=4.0):
+        super().__init__()
+        self.df = df
+        self.log_scale = nn.Parameter(torch.zeros(latent))
+
+    def forward(self):
+        return Independent(StudentT(self.df, 0.0, self.log_scale.exp()), 1)
+
+
+class OwnEncoder(nn.Module):
+    def __init__(self, shape=(6,), latent=2, middle=()):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(shape[0], 8), *middle, nn.Tanh(), nn.Linear(8, 2 * latent))
+
+    def forward(self, x):
+        h = self.layers(x.flatten(0, -2)).reshape(*x.shape[:-1], -1)
+        loc, log_scale = h.chunk(2, -1)
+        return Independent(Normal(loc, log_scale.exp()), 1)
+
+
+class OwnDecoder(nn.Module):
+    def __init__(self, latent=2, shape=(6,)):
+        super().__init__()
+        self.linear = nn.Linear(latent, shape[0])
+
+    def forward(self, z):
+        return Independent(Bernoulli(self.linear(z).sigmoid()), 1)

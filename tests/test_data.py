@@ -1,0 +1,336 @@
+"""Containers, shapes, columns, units, labels and missing cells."""
+
+import copy
+import decimal
+import math
+import struct
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torchvision
+from helpers import fit, repeatably, rows, same_weights, tiny
+from scipy import sparse
+from torch.testing import assert_close
+from torch.utils import data as td
+
+from pyro_vae import VAE, datasets, evaluation
+
+X = rows(50)
+
+
+class Listed(td.Dataset):
+    def __init__(self, x):
+        self.x, self.reads = x, 0
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.x[index], "a label that nobody needs"
+
+
+class Streamed(td.IterableDataset):
+    def __init__(self, x):
+        self.x = x
+
+    def __iter__(self):
+        return iter(self.x)
+
+
+def mapped(path):
+    np.save(path / "x.npy", X.numpy())
+    return np.load(path / "x.npy", mmap_mode="r")
+
+
+CONTAINERS = {
+    "float64": lambda _: X.double(),
+    "bool": lambda _: X.bool(),
+    "bfloat16": lambda _: X.bfloat16().requires_grad_(),
+    "int64": lambda _: X.numpy().astype(int),
+    "big-endian": lambda _: X.numpy().astype(">u2"),
+    "strided": lambda _: np.asfortranarray(X.numpy()[::-1])[::-1],
+    "mapped": mapped,
+    "lists": lambda _: X.tolist(),
+    "list of rows": lambda _: list(X),
+    "frame": lambda _: pd.DataFrame(X.numpy(), index=range(50, 0, -1)),
+    "mixed frame": lambda _: pd.DataFrame(X.numpy()).astype(
+        {0: "Int64", 1: "boolean", 2: "category", 3: object, 4: "Float32", 5: "Sparse[int]"}
+    ),
+    "csc": lambda _: sparse.csc_matrix(X.numpy()),
+    "coo": lambda _: sparse.coo_array(X.numpy()),
+    "torch sparse": lambda _: X.to_sparse(),
+    "pair": lambda _: (X, ["text"] * 50),
+    "tensor dataset": lambda _: td.TensorDataset(X),
+    "subsets": lambda _: td.Subset(
+        td.Subset(td.TensorDataset(torch.cat([1 - X, X]).flip(0)), range(50)), range(49, -1, -1)
+    ),
+    "dataset": lambda _: Listed(X.numpy()),
+    "concatenation": lambda _: Listed(X[:20]) + Listed(X[20:]),
+    "shuffling loader": lambda _: td.DataLoader(Listed(X), 16, shuffle=True),
+    "stream": lambda _: Streamed(X.numpy()),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_every_container_gives_the_same_result(name, tmp_path):
+    data, vae = CONTAINERS[name](tmp_path), tiny()
+    twin = copy.deepcopy(vae)
+    histories = [repeatably(fit, model, d, val=0.2, batch_size=16) for model, d in ((vae, X), (twin, data))]
+    assert same_weights(vae, twin) and histories[0].val_loss == histories[1].val_loss
+    assert torch.equal(vae.embed(data), vae.embed(X))
+    assert torch.equal(repeatably(vae.log_prob, data, 3), repeatably(vae.log_prob, X, 3))
+    assert torch.equal(X, rows(50))
+
+
+@pytest.mark.parametrize(
+    ("options", "order"),
+    [
+        ({"shuffle": True, "drop_last": True, "batch_size": 16}, range(50)),
+        ({"shuffle": True, "batch_size": None}, range(50)),
+        ({"sampler": td.WeightedRandomSampler(torch.ones(50), 10)}, range(50)),
+        ({"sampler": td.SubsetRandomSampler([7, 2, 30])}, [7, 2, 30]),
+        ({"sampler": [5, 3, 1]}, [5, 3, 1]),
+        ({"batch_sampler": [[4, 0], [9]]}, [4, 0, 9]),
+        ({"batch_sampler": td.BatchSampler(td.RandomSampler(X), 7, True)}, range(50)),
+        ({"batch_size": 8, "num_workers": 1}, range(50)),
+    ],
+)
+def test_loaders_give_rows_in_order(options, order):
+    vae = tiny()
+    assert_close(vae.embed(td.DataLoader(td.TensorDataset(X), **options)), vae.embed(X[list(order)]))
+
+
+def test_training_honours_a_loader():
+    seen = []
+
+    def collate(items):
+        seen.append(items)
+        return X[items]
+
+    loader = td.DataLoader(range(50), 2, sampler=[9, 8, 7, 6, 5], collate_fn=collate, drop_last=True)
+    fit(tiny(), loader, callbacks=lambda *_: seen.append("end"))
+    assert seen[-6:] == [[9, 8], [7, 6], "end"] * 2
+    with pytest.raises(ValueError, match="batch_size is 3"):
+        fit(tiny(), loader, batch_size=3)
+
+
+def test_rows_set_aside_from_a_loader_are_not_trained_on():
+    seen = {True: set(), False: set()}
+
+    def collate(items):
+        seen[vae.training].update(items)
+        return X[items]
+
+    vae = tiny().eval()
+    fit(vae, td.DataLoader(range(50), 8, collate_fn=collate), val=0.2)
+    assert len(seen[True]) == 40
+
+
+def test_datasets_are_read_each_epoch():
+    data, reads = Listed(X), []
+    fit(tiny(), data, epochs=3, callbacks=lambda *_: reads.append(data.reads))
+    assert np.diff(reads).tolist() == [50, 50]
+
+
+def test_streams_longer_than_a_block(monkeypatch):
+    monkeypatch.setattr("pyro_vae.data.rows.BLOCK", 6 * 12)
+    vae = tiny()
+    for stream in (Streamed(X), td.DataLoader(Streamed(X), 7)):
+        opened = evaluation.rows_of(vae, stream).check()
+        assert sum(batch.x.sum(0) for batch in opened.epoch(5, 0, slice(None))).equal(X.sum(0))
+        assert_close(vae.embed(stream), vae.embed(X))
+
+
+def test_an_image_folder(tmp_path):
+    images = (255 * rows(6, (3, 5, 4), "continuous_bernoulli")).byte()
+    (tmp_path / "cats").mkdir()
+    for k, image in enumerate(images):
+        torchvision.transforms.functional.to_pil_image(image).save(tmp_path / "cats" / f"{k}.png")
+    vae = tiny(decoder="continuous_bernoulli", shape=(3, 5, 4))
+    folder = torchvision.datasets.ImageFolder(tmp_path, torchvision.transforms.ToTensor())
+    assert_close(vae.embed(folder), vae.embed(images / 255))
+    with pytest.raises(TypeError, match="ToTensor"):
+        vae.embed(torchvision.datasets.ImageFolder(tmp_path))
+
+
+def test_row_shapes():
+    vae, x = tiny(shape=(1, 4, 5)), rows(3, (1, 4, 5))
+    for same in (x.flatten(1), x[:, 0], x.permute(0, 2, 3, 1)):
+        assert torch.equal(vae.embed(same), vae.embed(x))
+    for one in (x[0], x[0, 0], x[0].flatten(), (x[0], 3)):
+        assert_close(vae.embed(one), vae.embed(x[:1]))
+    with pytest.raises(ValueError, match=r"shape \(5, 4\)"):
+        vae.embed(x[:, 0].mT)
+    with pytest.raises(ValueError, match="channels-last"):
+        tiny(shape=(3, 4, 4)).embed(rows(2, (4, 4, 3)))
+
+
+def spoiled(value):
+    x = X.clone()
+    x[41, 2] = value
+    return x
+
+
+@pytest.mark.parametrize(
+    ("decoder", "data", "message"),
+    [
+        ("bernoulli", spoiled(0.5), "row 41 holds 0.5.*continuous_bernoulli"),
+        ("bernoulli", 255 * X, "divide 0-255"),
+        ("bernoulli", Listed(spoiled(math.nan)), "row 41 holds NaN.*missing=True"),
+        ("gaussian", np.ma.masked_equal(spoiled(-99).numpy(), -99), "row 41 holds NaN"),
+        ("gaussian", spoiled(math.inf), "infinite"),
+        ("continuous_bernoulli", Streamed(spoiled(2)), "row 41.*from 0 to 1"),
+        ("poisson", spoiled(-1), "integers from 0"),
+        ("negative_binomial", spoiled(1.5), "integers from 0"),
+        ("categorical", spoiled(20), "from 0 to 19.*levels"),
+        ("bernoulli", X[:0], "no rows"),
+        ("bernoulli", Streamed([]), "no rows"),
+        ("bernoulli", Streamed(iter(X)), "start afresh"),
+        ("bernoulli", X[:, :5], r"shape=\(5,\)"),
+        ("bernoulli", "data.csv", "pandas"),
+        ("gaussian", X.cfloat(), "real numbers"),
+        ("gaussian", Listed([torch.ones(6), torch.ones(5)]), "differ in shape"),
+        ("gaussian", pd.DataFrame({"a": [1.0], "town": ["1.5"]}), "'town' holds text"),
+        ("gaussian", pd.DataFrame({"when": pd.to_datetime(["2020-01-01"])}), "'when' holds Timestamp"),
+    ],
+)
+def test_bad_data_is_refused_before_anything_changes(decoder, data, message, tmp_path):
+    vae = tiny(decoder=decoder)
+    before = copy.deepcopy(vae)
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit(vae, data)
+    assert same_weights(vae, before)
+
+
+def test_means_can_be_embedded_but_not_scored():
+    vae = tiny()
+    assert vae.embed(vae.generate(3)).shape == (3, 2)
+    for verb, data in ((vae.log_prob, vae.generate(3)), (vae.embed, 255 * X)):
+        with pytest.raises(ValueError, match="decoder takes only"):
+            verb(data)
+
+
+def test_columns_are_matched_by_name(tmp_path):
+    frame = pd.DataFrame(rows(decoder="gaussian").numpy(), columns=list("abcdef"))
+    context = pd.DataFrame({"age": range(40), "dose": [decimal.Decimal("0.5")] * 40})
+    turned = (frame.iloc[:, ::-1], context.iloc[:, ::-1])
+    vae = tiny(decoder="gaussian", context=2)
+    twin = copy.deepcopy(vae)
+    history = repeatably(fit, vae, (frame, context), val=(frame, context))
+    assert repeatably(fit, twin, (frame, context), val=turned).val_loss == history.val_loss
+    vae = VAE.load(vae.save(tmp_path / "model"))
+    assert vae.columns == list("abcdef") and torch.equal(vae.embed(turned), vae.embed((frame, context)))
+    assert_close(vae.embed((turned[0].iloc[3], turned[1].iloc[3])), vae.embed(turned)[3:4])
+    with pytest.raises(ValueError, match=r"missing \['a'\], unexpected \['g'\]"):
+        vae.embed((frame.rename(columns={"a": "g"}), context))
+
+
+def test_a_change_of_units_moves_the_likelihood_by_its_log():
+    x = rows(100, decoder="gaussian").double()
+    x[:, 1], x[:, 2], x[:, 3] = 7.0, x[:, 2] > 0, x[:, 3].exp()
+    units = torch.tensor([1e-6, 1e9, 1e3, 1e-3, 5, 1], dtype=torch.float64)
+    scores = []
+    for data in (x, x * units):
+        vae = repeatably(tiny, decoder="gaussian")
+        fit(vae, data, epochs=10)
+        scores.append(vae.evaluate(data).log_likelihood)
+    assert scores[0] - scores[1] == pytest.approx(float(units.log().sum()), abs=0.02)
+
+
+def test_flags_and_constants_get_no_spike():
+    x = torch.stack([torch.zeros(200), rows(200)[:, 0]], 1)
+    vae = tiny(decoder="gaussian", shape=(2,))
+    fit(vae, x, epochs=100, lr=0.03)
+    assert vae.log_prob(x, 500).mean() < 2 * math.log(12 / (2 * math.pi)) / 2
+
+
+def test_timestamps_stay_apart(tmp_path):
+    ticks = np.arange(60)
+    x = np.stack([1_700_000_000_000 + ticks, ticks], 1)
+    vae = tiny("vamp", decoder="gaussian", shape=(2,), missing=True)
+    fit(vae, x, epochs=300, lr=0.02)
+    vae = VAE.load(vae.save(tmp_path / "model"))
+    assert np.abs(vae.reconstruct(x).numpy() - x).mean() < 3
+    holed = x.astype(float)
+    holed[::2, 0] = np.nan
+    filled = vae.impute(holed, 1000).numpy()
+    assert (filled[1::2] == x[1::2]).all() and np.abs(filled - x)[::2, 0].mean() < 8
+
+
+def test_missing_cells_are_integrated_out():
+    vae, x = tiny(missing=True, latent=1), rows(200)
+    x[::5, 0] = math.nan
+    fit(vae, x, epochs=20, lr=0.01)
+    cases = x[1].repeat(3, 1)
+    cases[:, 0] = torch.tensor([math.nan, 0, 1])
+    hidden, zero, one = vae.log_prob(cases, 30_000).exp()
+    assert_close(hidden, zero + one, atol=0, rtol=0.05)
+    assert_close(vae.impute(cases, 30_000)[:, 0], torch.tensor([one / hidden, 0, 1]), atol=0.03, rtol=0)
+    assert cases[0, 0].isnan()
+    with pytest.raises(ValueError, match="missing=True"):
+        tiny().impute(X)
+
+
+def test_impute_joins_its_passes(monkeypatch):
+    vae, x = tiny(decoder="gaussian", missing=True), rows(3, decoder="gaussian")
+    x[:, 0] = math.nan
+    whole = vae.impute(x, 20_000)
+    monkeypatch.setattr(evaluation, "capacity", lambda vae: 3000)
+    assert_close(vae.impute(x, 20_000), whole, atol=0.1, rtol=0)
+
+
+def test_labels_steer_generation():
+    y = torch.arange(200) % 2
+    vae = tiny(classes=2)
+    fit(vae, (y[:, None].expand(-1, 6), y), epochs=30, lr=0.02)
+    assert vae.generate(8, y=0).max() < 0.1 and vae.generate(8, y=1).min() > 0.9
+    assert vae.sample(2, y=[1, 0]).mean(1).round().tolist() == [1, 0]
+    for call, message in [
+        (lambda: vae.generate(2), "y is missing"),
+        (lambda: vae.embed(X), "y is missing"),
+        (lambda: vae.generate(2, y=2), "from 0 to 1"),
+        (lambda: vae.generate(2, y=0.5), "integer"),
+        (lambda: vae.embed((X, y)), "for 50 rows"),
+        (lambda: tiny().generate(2, y=1), "not conditional"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_the_packaged_mnist():
+    train, test = datasets.mnist()
+    assert train.x.shape == (60_000, 1, 28, 28) and test.x.dtype == torch.float32
+    assert train.y[:5].tolist() == [5, 0, 4, 1, 9]
+    assert test.y.bincount().tolist() == [980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009]
+    assert test.x.unique().tolist() == [0, 1] and train.x.count_nonzero() == 6_221_431
+    ones = test.x[test.y == 1].mean((0, 1))
+    assert ones[:, 14].sum() > 2 * ones[14].sum()  # upright
+
+
+def test_dynamic_binarisation(tmp_path):
+    raw = tmp_path / "FashionMNIST" / "raw"
+    raw.mkdir(parents=True)
+    for part in ("train", "t10k"):
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 8, 28, 28) + b"\x40" * 8 * 784)
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 8) + bytes(8))
+    assert datasets.fashion_mnist(tmp_path, None)[0].x.unique().tolist() == pytest.approx([64 / 255])
+    train, test = datasets.fashion_mnist(tmp_path, "dynamic")
+    assert torch.equal(test.x, datasets.fashion_mnist(tmp_path, "dynamic")[1].x)
+
+    vae, seen = tiny(shape=(1, 28, 28)), []
+    vae.encoder.register_forward_pre_hook(lambda module, inputs: seen.extend(inputs[: module.training]))
+    fit(vae, td.Subset(train, range(6)), val=0.3)
+    assert seen[0].unique().tolist() == [0, 1] and not torch.equal(seen[0].sum(0), seen[1].sum(0))
+    assert [float(seen[0].mean()), float(test.x.mean())] == pytest.approx([0.25, 0.25], abs=0.03)
+
+
+def test_a_failed_download_says_what_to_put_where(tmp_path, monkeypatch):
+    def offline(self):
+        raise RuntimeError("no network")
+
+    monkeypatch.setattr(torchvision.datasets.MNIST, "download", offline)
+    with pytest.raises(OSError, match=r"train-images-idx3-ubyte\.gz.*MNIST.raw"):
+        datasets.mnist(tmp_path)

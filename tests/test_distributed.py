@@ -1,0 +1,66 @@
+"""Two CPU processes on loopback."""
+
+import json
+
+import pytest
+from helpers import python
+
+SCRIPT = """
+import json, os
+from helpers import *
+rank = int(os.environ["RANK"])
+x, seen, noise = rows(41, decoder="gaussian"), [], []
+
+def new():
+    torch.manual_seed(rank)  # the processes start apart
+    return tiny("maf", decoder="gaussian")
+
+def leader_only(vae, history):
+    assert rank == 0
+
+def watch(encoder, inputs):
+    if encoder.training:
+        seen.extend(inputs[0][:, 0].tolist())
+        noise.append(torch.rand(()).item())
+
+vae = new()
+vae.encoder.register_forward_pre_hook(watch)
+history = fit(vae, x, val=x[:7], epochs=1, batch_size=8, lr=1e-9, run_dir="run", callbacks=leader_only, progress=True)
+result = {"seen": seen, "noise": noise, "run_dir": str(history.run_dir), "rows": x[:, 0].tolist()}
+result["losses"] = history.train_loss + history.val_loss
+result["expected"] = [-vae.evaluate(part).elbo for part in (x, x[:7])]
+
+options = {"epochs": 40, "batch_size": 8, "val": 0.1, "patience": 40}
+whole = new()
+result["history"] = fit(whole, x, **options).train_loss
+result["weights"] = nn.utils.parameters_to_vector(whole.parameters()).tolist()
+
+from pyro_vae.training.loop import Trainer
+epoch = Trainer._epoch
+def halting(self, *arguments):
+    if len(self.history) == 38:
+        raise KeyboardInterrupt
+    epoch(self, *arguments)
+Trainer._epoch = halting
+try:
+    fit(new(), x, run_dir="resumed", **options)
+except KeyboardInterrupt:
+    Trainer._epoch = epoch
+resumed = new()
+assert fit(resumed, x, run_dir="resumed", resume=True, **options).train_loss == result["history"]
+assert same_weights(resumed, whole)
+Path(f"{rank}.json").write_text(json.dumps(result))
+"""
+
+
+def test_two_processes_train_one_model(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = python("-m", "torch.distributed.run", *launch, "train.py", cwd=tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert sorted(first["seen"] + second["seen"]) == sorted(first["rows"])  # the last batch has one row
+    assert not set(first["noise"]) & set(second["noise"])
+    assert all(first[key] == second[key] for key in ("losses", "history", "weights"))
+    assert first["losses"] == pytest.approx(first["expected"], rel=0.05)
+    assert (first["run_dir"], second["run_dir"]) == ("run", "None") and done.stderr.count("epoch 1/1") == 1

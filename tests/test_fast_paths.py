@@ -1,0 +1,213 @@
+"""Each fast path against the plain one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import OwnEncoder, Student, fit, repeatably, rows, shake, tiny
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pyro_vae import VAE, evaluation, kernels, priors
+from pyro_vae.data import Batch
+from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
+from pyro_vae.runtime import CPU, like, running
+from pyro_vae.training import Request, plan
+from pyro_vae.training.optimizer import AdamW
+from pyro_vae.training.step import Step
+from pyro_vae.training.team import Team
+
+
+def settle(vae, x, **options):
+    return plan.settle(Request(**options), vae, evaluation.rows_of(vae, x), False)
+
+
+def captured_and_plain(vae, data, monkeypatch, **options):
+    """Train twins both ways. Plain SGD does not magnify rounding, as Adam does where a gradient is near zero."""
+    results = []
+    for steps in (0, 10**9):
+        monkeypatch.setattr(plan, "CAPTURE_STEPS", steps)
+        twin = copy.deepcopy(vae)
+        sgd = lambda weights: torch.optim.SGD(weights, lr=1e-3)  # noqa: E731
+        history = repeatably(fit, twin, data, optimizer=sgd, **{"batch_size": 16, **options})
+        results.append((twin.state_dict(), history.train_loss))
+    assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [{"prior": name} for name in PRIORS]
+    + [{"encoder": name, "prior": "vamp"} for name in ENCODERS]
+    + [{"decoder": name, "missing": True} for name in DECODERS]
+    + [{"net": "conv", "shape": (2, 9, 17)}, {"prior": "maf", "latent": 1}],
+    ids=str,
+)
+def test_replay_equals_the_plain_step(parts, monkeypatch):
+    vae = tiny(**parts)
+    x = rows(56, vae.shape, parts.get("decoder", "bernoulli"))
+    x[::4, 0] = torch.nan if vae.missing else 0
+    assert settle(vae, x).captured
+    captured_and_plain(shake(vae.initialize(x), 0.05), x, monkeypatch, warmup=1.5)
+
+
+def test_replay_with_labels_and_iwae(monkeypatch):
+    data = (rows(48), torch.arange(48) % 3)
+    captured_and_plain(tiny("maf", classes=3), data, monkeypatch, objective=("iwae", {"samples": 3}))
+
+
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_replay_at_full_size(precision, digits, monkeypatch):
+    captured_and_plain(VAE("maf"), digits.x[:512], monkeypatch, batch_size=256, precision=precision, epochs=1)
+
+
+def test_replay_of_a_users_part_with_dropout_and_batch_norm(monkeypatch):
+    encoder = OwnEncoder(middle=[torch.nn.BatchNorm1d(8), torch.nn.Dropout()])
+    prior = Student(2)
+    encoder.capturable = prior.capturable = True
+    vae = tiny(prior, encoder)
+    assert settle(vae, rows()).captured
+    captured_and_plain(vae, rows(48), monkeypatch)
+
+
+def test_replay_follows_what_a_callback_changes(monkeypatch):
+    def meddle(vae, history):
+        layer = vae.decoder.net.layers[0]
+        layer.weight.data = 2 * layer.weight.data
+        vae.decoder.net.layers[1].dropout = 0.6
+
+    captured_and_plain(tiny(), rows(48), monkeypatch, callbacks=meddle)
+    with pytest.raises(ValueError, match="a callback froze"):
+        fit(tiny(), rows(), callbacks=lambda vae, _: vae.encoder.requires_grad_(False))
+
+
+class Counting(priors.Normal):
+    calls = 0
+
+    def forward(self):
+        self.calls += 1
+        return super().forward()
+
+
+def test_python_state_is_not_captured(monkeypatch):
+    monkeypatch.setattr(plan, "CAPTURE_STEPS", 0)
+    vae = tiny(Counting)
+    before = vae.prior.calls
+    fit(vae, rows(40), batch_size=10)
+    assert vae.prior.calls - before == 8
+    hooked = tiny()
+    hooked.decoder.net.register_forward_hook(lambda *_: None)
+    for other in (hooked, tiny(Student), tiny(net=lambda a, b: torch.nn.Linear(a[0], b[0]))):
+        assert not settle(other, rows()).captured
+
+
+def test_a_false_claim_to_be_capturable_is_an_error(monkeypatch):
+    class Branching(Student):
+        capturable = True
+
+        def forward(self):
+            self.df = 3.0 if self.log_scale.sum() > 0 else 5.0
+            return super().forward()
+
+    monkeypatch.setattr(plan, "CAPTURE_STEPS", 0)
+    with pytest.raises(ValueError, match="capturable"):
+        fit(tiny(Branching), rows())
+
+
+def test_bernoulli_kernel():
+    logits = torch.tensor([-1e4, -90, -20, -1, 0, 1e-3, 6, 20, 90, 1e4]).repeat(2, 1).requires_grad_()
+    x = torch.tensor([[0.0], [1.0]]).expand(2, 10)
+    ours = kernels.BernoulliLogProb.apply(logits, x)
+    exact = -F.binary_cross_entropy_with_logits(logits.double(), x.double(), reduction="none")
+    assert_close(ours, exact.float(), atol=2e-7, rtol=1e-6)
+    assert_close(*(torch.autograd.grad(value.sum(), logits) for value in (ours, exact)))
+
+
+@torch.no_grad()
+def test_fast_products_on_any_layout():
+    x, weight, bias = torch.randn(2, 300, 256), torch.randn(256, 256), torch.randn(512)[::2]
+    for case in [
+        (x, weight, bias),
+        (x[:, ::2], weight.T),
+        (x[0, :1].expand(200, -1), weight[::2].T[:, :1].expand(-1, 256)),
+    ]:
+        with kernels.FastProducts():
+            found = F.linear(*case)
+        assert_close(found, F.linear(*(tensor.double() for tensor in case)).float(), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"randperm": True}, {"hidden_features": (3, 20)}, {"hidden_features": ()}])
+@pytest.mark.parametrize("kind", [priors.MAF, priors.NSF])
+def test_incremental_sampling_equals_zukos(kind, options):
+    prior = shake(kind(7, **options), 0.05)
+    with running(prior):
+        found = repeatably(prior().sample, (3, 5))
+    assert_close(found, repeatably(prior.flow().sample, (3, 5)), atol=1e-4, rtol=1e-4)
+
+
+def test_the_optimizer_equals_torchs_with_clipping_and_a_skip():
+    vae = tiny()
+    twin, chosen = copy.deepcopy(vae), settle(vae, rows(), epochs=10)
+    grads = [torch.zeros_like(p) for p in vae.parameters()]
+    ours = AdamW(vae, list(vae.parameters()), grads, chosen)
+    groups = [{"params": [p], "weight_decay": chosen.weight_decay * (p.ndim > 1)} for p in twin.parameters()]
+    stock = torch.optim.AdamW(groups, betas=chosen.betas)
+    for step, size in enumerate([torch.nan, 1, 100, torch.inf, 0.1]):
+        for grad, parameter in zip(grads, twin.parameters(), strict=True):
+            parameter.grad = grad.normal_().mul_(size).clone()
+        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), chosen.clip)
+        ours(step, norm, norm.isfinite())
+        for group in stock.param_groups:
+            group["lr"] = chosen.lr * chosen.rate(step)
+        if norm.isfinite():
+            stock.step()
+    assert_close(vae.state_dict(), twin.state_dict())
+
+
+def test_bf16_stays_inside_the_built_in_networks(digits, monkeypatch):
+    monkeypatch.setattr(plan, "has_bf16", lambda device: True)
+    vae = VAE(encoder=OwnEncoder((784,)), shape=(784,))
+    seen = {"own": set(), "inside": set(), "result": set()}
+    for key, module in zip(seen, [vae.encoder.layers[0], vae.decoder.net.layers[0], vae.decoder.net], strict=True):
+        module.register_forward_hook(lambda m, _, out, key=key: seen[key].add((out.requires_grad, out.dtype)))
+    fit(vae, digits.x[:128], val=0.1, epochs=1)
+    assert seen["inside"] == {(True, torch.bfloat16), (False, torch.float32)}
+    assert seen["own"] == seen["result"] == {(True, torch.float32), (False, torch.float32)}
+    assert not settle(vae, digits.x, precision="float32").bf16
+
+
+def test_evaluation_ignores_the_callers_autocast():
+    vae = tiny("maf")
+    expected = repeatably(vae.log_prob, rows())
+    with torch.autocast("cpu"):
+        assert torch.equal(repeatably(vae.log_prob, rows()), expected)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [{"prior": name} for name in PRIORS]
+    + [{"encoder": name, "classes": 3} for name in ENCODERS]
+    + [{"decoder": name, "missing": True} for name in DECODERS]
+    + [{"net": "conv", "shape": (1, 9, 9)}],
+    ids=str,
+)
+def test_a_step_runs_on_the_meta_device(parts):
+    """It holds no values, so any scalar read fails, and so does any tensor left on the CPU."""
+    vae = tiny(**parts)
+    batch = Batch(torch.ones(8, *vae.shape), torch.zeros(8) if vae.classes else None)
+    counted = evaluation.rows_of(vae, batch)
+    vae.to("meta")
+    step = Step(vae, plan.settle(Request(), vae, counted, False), Request(), Team(CPU))
+    with running(vae, training=True, bf16=True), Operations() as operations:
+        step.step(batch.to(like(vae).device), 0)
+    assert operations.names.count("_fused_adamw_.default") == 2 and step.totals.is_meta

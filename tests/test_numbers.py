@@ -1,0 +1,207 @@
+"""Densities, bounds and gradients against closed forms, quadrature, SciPy and stock Pyro."""
+
+import math
+
+import pyro
+import pytest
+import torch
+from helpers import fit, repeatably, rows, shake, tiny
+from pyro.infer import RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
+from scipy import integrate, stats
+from torch import nn
+from torch.distributions import Independent, MultivariateNormal, Normal
+from torch.testing import assert_close
+
+from pyro_vae import VAE, evaluation, likelihoods
+from pyro_vae.registry import PRIORS
+from pyro_vae.training.objectives import Objective
+
+
+def lattice(latent, reach=12, count=401):
+    ticks = torch.linspace(-reach, reach, count)
+    return torch.cartesian_prod(*[ticks] * latent).reshape(-1, latent), latent * math.log(2 * reach / (count - 1))
+
+
+@pytest.mark.parametrize("latent", [1, 2])
+@pytest.mark.parametrize("prior", list(PRIORS))
+@torch.no_grad()
+def test_priors_integrate_to_one(prior, latent):
+    z, log_cell = lattice(latent)
+    mass = (shake(tiny(prior, latent=latent)).prior().log_prob(z) + log_cell).exp().sum()
+    assert float(mass) == pytest.approx(1, abs=2e-3)
+
+
+@pytest.mark.parametrize("capacity", [3000, 100_000])
+@pytest.mark.parametrize(("encoder", "latent"), [("diagonal", 1), ("full", 2), ("iaf", 2)])
+def test_log_prob_agrees_with_quadrature(encoder, latent, capacity, monkeypatch):
+    vae, x = tiny("maf", encoder, latent=latent), rows(200)
+    fit(vae, x, epochs=15, lr=0.01)
+    monkeypatch.setattr(evaluation, "capacity", lambda vae: capacity)
+    z, log_cell = lattice(latent)
+    with torch.no_grad():
+        joint = vae.prior().log_prob(z) + vae.decoder(z).log_prob(x[:5, None])
+    assert_close(vae.log_prob(x[:5], 20_000), joint.logsumexp(1) + log_cell, atol=0.05, rtol=0)
+
+
+def gradient(vae, loss):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(vae.parameters()))])
+
+
+@pytest.mark.parametrize("encoder", ["diagonal", "full", "iaf"])
+def test_loss_and_gradients_equal_stock_for_the_same_draws(encoder):
+    vae, x = shake(tiny("maf", encoder)), rows()
+    ours, stock = (
+        repeatably(elbo.differentiable_loss, vae.model, vae.guide, x)
+        for elbo in (Objective(1, torch.ones(())), Trace_ELBO())
+    )
+    assert_close(ours, stock)
+    exact = torch.cat(
+        [
+            torch.full((p.numel(),), encoder == "iaf" or not name.startswith("encoder"))
+            for name, p in vae.named_parameters()
+        ]
+    )
+    assert_close(gradient(vae, ours)[exact], gradient(vae, stock)[exact], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("draws", "beta"), [(1, 1.0), (1, 0.4), (4, 1.0), (4, 0.4)])
+@pytest.mark.parametrize(("prior", "encoder"), [("maf", "diagonal"), ("vamp", "full")])
+def test_low_variance_gradients_have_the_plain_mean(prior, encoder, draws, beta):
+    vae, x = shake(tiny(prior, encoder, net="mlp"), 0.2), rows(2).repeat(30_000, 1)
+    ours = repeatably(Objective(draws, torch.tensor(beta)).differentiable_loss, vae.model, vae.guide, x)
+    q = vae.encoder(x)
+    z = repeatably(q.rsample, (draws,))
+    log_weights = vae.decoder(z).log_prob(x) + beta * (vae.prior().log_prob(z) - q.log_prob(z))
+    plain = -(log_weights.logsumexp(0) - math.log(draws)).sum()
+    assert_close(ours, plain)
+    found, expected = gradient(vae, ours), gradient(vae, plain)
+    assert 0 < (found - expected).norm() < 0.025 * expected.norm()
+
+
+def test_iwae_equals_renyi():
+    vae, x = shake(tiny("maf")), rows()
+    stock = RenyiELBO(0, num_particles=5, vectorize_particles=True, max_plate_nesting=1)
+    ours = repeatably(Objective(5, torch.ones(())).differentiable_loss, vae.model, vae.guide, x)
+    assert ours.item() == pytest.approx(repeatably(stock.loss, vae.model, vae.guide, x), rel=1e-5)
+
+
+def test_fit_takes_the_step_that_the_mean_loss_gives():
+    vae, x = shake(tiny("maf", "iaf")), rows(1).repeat(40_000, 1)
+    expected = gradient(vae, Trace_ELBO().differentiable_loss(vae.model, vae.guide, x)) / len(x)
+    before = nn.utils.parameters_to_vector(vae.parameters())
+    fit(vae, x, epochs=1, batch_size=len(x), optimizer=lambda p: torch.optim.SGD(p, lr=1.0))
+    assert (before - nn.utils.parameters_to_vector(vae.parameters()) - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"beta": 5.0, "warmup": 3},
+        {"objective": ("iwae", {"samples": 8})},
+        {"objective": RenyiELBO(0, num_particles=4)},
+        {"objective": TraceMeanField_ELBO(), "beta": 0.1},
+    ],
+)
+def test_reported_loss_is_the_unweighted_elbo(options):
+    vae, x = shake(tiny()), rows(4000)
+    history, report = fit(vae, x, val=x, epochs=1, batch_size=2000, lr=1e-9, **options), vae.evaluate(x)
+    assert [*history.train_loss, *history.val_loss] == pytest.approx([-report.elbo] * 2, abs=0.1)
+    assert history.kl[0] == pytest.approx(report.kl, abs=0.1)
+    assert fit(vae, x, epochs=3, batch_size=400, lr=0.01, **options).train_loss[-1] < history.train_loss[0] - 0.2
+    assert not list(pyro.get_param_store().keys())
+
+
+W, NOISE = torch.tensor([[1.0, 0.8], [0.5, 0.9], [-1.0, -0.6]]), 0.5
+PRECISION = torch.eye(2) + W.T @ W / NOISE**2
+MARGINAL = MultivariateNormal(torch.zeros(3), W @ W.T + NOISE**2 * torch.eye(3))
+
+
+class LinearDecoder(nn.Module):
+    capturable = True
+
+    def forward(self, z):
+        return Independent(Normal(z @ W.T, NOISE), 1)
+
+
+class TruePosterior(nn.Module):
+    def forward(self, x):
+        return MultivariateNormal(x @ W @ PRECISION.inverse() / NOISE**2, precision_matrix=PRECISION)
+
+
+def test_log_prob_is_exact_with_the_true_posterior():
+    vae, x = VAE(encoder=TruePosterior(), decoder=LinearDecoder(), shape=(3,)), MARGINAL.sample((50,))
+    exact = MARGINAL.log_prob(x)
+    assert_close(vae.log_prob(x, samples=1), exact, atol=1e-4, rtol=0)
+    report = vae.evaluate(x, samples=7)
+    assert [report.elbo, report.log_likelihood] == pytest.approx([float(exact.mean())] * 2, abs=1e-4)
+    assert report.log_likelihood_se == pytest.approx(stats.sem(exact), rel=1e-3)
+
+
+@pytest.mark.parametrize("encoder", ["full", "diagonal"])
+def test_full_closes_the_gap_that_diagonal_leaves(encoder):
+    vae = VAE(encoder=encoder, decoder=LinearDecoder(), shape=(3,), latent=2, net=("mlp", {"hidden": ()}))
+    x = MARGINAL.sample((2000,))
+    fit(vae, x, epochs=100, batch_size=250, lr=0.1)
+    predicted = 0 if encoder == "full" else float(PRECISION.diag().log().sum() - PRECISION.logdet()) / 2
+    assert float(MARGINAL.log_prob(x).mean()) - vae.evaluate(x).elbo == pytest.approx(predicted, abs=0.02)
+
+
+@pytest.mark.parametrize("latent", [2, 16, 64])
+@torch.no_grad()
+def test_full_scores_its_own_draws_at_small_scales(latent):
+    encoder = tiny(encoder="full", latent=latent).encoder
+    encoder.net.layers[-1].bias[latent : 2 * latent] = -4
+    encoder.net.layers[-1].bias[2 * latent :].normal_(0, 100)
+    q = encoder(rows())
+    z, noise = repeatably(q.rsample), repeatably(torch.randn, 40, latent)
+    log_scale = q.scale_tril.diagonal(dim1=1, dim2=2).log()
+    assert_close(q.log_prob(z), (Normal(0, 1).log_prob(noise) - log_scale).sum(1), atol=0.02, rtol=0)
+    factor = q.scale_tril.double()
+    assert_close(
+        q.log_prob(z).double(), MultivariateNormal(q.loc.double(), factor @ factor.mT).log_prob(z), atol=0.02, rtol=0
+    )
+
+
+@pytest.mark.parametrize("prior", ["mixture", "vamp"])
+@torch.no_grad()
+def test_two_modes_give_draws_from_both_and_none_between(prior):
+    vae = VAE((prior, {"components": 2}), decoder="gaussian", shape=(1,), latent=1, net=("mlp", {"hidden": ()}))
+    ends = torch.tensor([[-1.0], [1.0]])
+    vae.decoder.net.layers[0].weight.fill_(1)
+    if prior == "mixture":
+        vae.prior.loc.copy_(20 * ends)
+    else:
+        vae.prior.inputs.values.copy_(ends)
+        vae.prior.inputs.low.fill_(-1)
+        vae.encoder.net.layers[0].weight.copy_(torch.tensor([[20.0], [0.0]]))
+    x = vae.generate(2000)
+    assert x.abs().min() > 10 and 0.45 < (x > 0).float().mean() < 0.55
+
+
+@pytest.mark.parametrize("logit", [-200.0, -20.0, -0.11, -0.05, 0.0, 1e-4, 3.0, 200.0])
+def test_continuous_bernoulli_against_quadrature(logit):
+    logits = torch.tensor(logit, requires_grad=True)
+    d = likelihoods.ContinuousBernoulli(logits=logits)
+    density = lambda x: d.log_prob(torch.tensor(x)).exp().item()  # noqa: E731
+    assert integrate.quad(density, 0, 1, epsabs=1e-5)[0] == pytest.approx(1, abs=1e-4)
+    mean = integrate.quad(lambda x: x * density(x), 0, 1, epsabs=1e-5)[0]
+    assert d.mean.item() == pytest.approx(mean, abs=1e-4)
+    assert d.sample((50_000,)).mean().item() == pytest.approx(mean, abs=5e-3)
+    assert torch.autograd.grad(d.log_prob(torch.tensor(0.3)), logits)[0].item() == pytest.approx(0.3 - mean, abs=1e-3)
+
+
+def test_counts_against_scipy():
+    x, mean = torch.tensor([0.0, 3, 1_000_500]), torch.tensor([0.01, 5, 1e6])
+    expected = stats.poisson.logpmf(x.double(), mean.double())
+    assert likelihoods.Poisson(mean).log_prob(x).tolist() == pytest.approx(expected, abs=1e-4)
+    found = likelihoods.NegativeBinomial(torch.tensor(50.0), logits=(mean / 50).log()).log_prob(x)
+    assert found.tolist() == pytest.approx(stats.nbinom.logpmf(x.double(), 50, 50 / (50 + mean.double())), abs=1e-3)
+
+
+@pytest.mark.parametrize("encoder", ["diagonal", "full", "iaf"])
+@pytest.mark.parametrize("raw", [-100.0, 100.0])
+def test_extreme_encoder_outputs_give_a_finite_loss(encoder, raw):
+    vae = shake(tiny("maf", encoder, latent=16), 0.01)
+    vae.encoder.net.layers[-1].bias.data.fill_(raw)
+    history = fit(vae, rows())
+    assert math.isfinite(history.train_loss[0]) and not any(history.skipped)

@@ -1,0 +1,168 @@
+"""Run folders: recording, resuming, and never losing what is there."""
+
+import copy
+import csv
+import errno
+import json
+import os
+import signal
+
+import pytest
+import torch
+from helpers import fit, python, repeatably, rows, same_weights, tiny
+from torch.utils.data import DataLoader
+
+from pyro_vae import VAE
+
+SHAPE = (1, 6, 6)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_recording_writes_everything_and_changes_nothing(tmp_path):
+    vae = tiny("maf", shape=SHAPE)
+    twin = copy.deepcopy(vae)
+    history = repeatably(fit, vae, rows(60, SHAPE), val=0.2, run_dir=tmp_path)
+    after = torch.rand(())
+    repeatably(fit, twin, rows(60, SHAPE), val=0.2)
+    assert same_weights(vae, twin) and torch.rand(()) == after
+    assert same_weights(VAE.load(tmp_path / "model.safetensors"), vae)
+    table = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
+    assert [float(row["val_loss"]) for row in table] == history.val_loss
+    assert json.loads((tmp_path / "config.json").read_text())["training"]["rows"] == 48
+    sheets = {f"{name}/000{k}.png" for name in ("samples", "references", "reconstructions", "manifold") for k in (1, 2)}
+    assert {p.relative_to(tmp_path).as_posix() for p in tmp_path.rglob("*.png")} == {"loss.png", "data.png", *sheets}
+
+
+def test_pictures_use_the_same_examples_and_noise(tmp_path):
+    frozen = lambda weights: torch.optim.SGD(weights, lr=0)  # noqa: E731
+    data = (rows(99, SHAPE), torch.arange(99) % 3)
+    fit(tiny("maf", shape=SHAPE, classes=3), data, val=0.8, optimizer=frozen, run_dir=tmp_path)
+    for name in ("samples", "references", "reconstructions"):
+        assert len(set(contents(tmp_path / name).values())) == 1
+
+
+def test_a_second_run_goes_beside_the_first(tmp_path):
+    first = fit(tiny(), rows(), run_dir=tmp_path / "run").run_dir
+    before, vae = contents(first), tiny()
+    assert fit(vae, rows(), run_dir=first).run_dir == tmp_path / "run-2"
+    again = tiny()
+    assert fit(again, rows(), run_dir=first, resume=True).run_dir == tmp_path / "run-2"
+    assert contents(first) == before and same_weights(again, vae) and (first / "marginals.png").exists()
+
+
+def test_files_of_others_are_not_taken_for_a_run(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "config.json").write_text("{}")
+    assert fit(tiny(), rows(), run_dir=tmp_path / "mine", resume=True).run_dir.name == "mine-2"
+    for name in ("seed", "seed-2"):
+        fit(tiny(), rows(), run_dir=tmp_path / name)
+    assert fit(tiny(), rows(), run_dir=tmp_path / "seed", resume=True).run_dir.name == "seed"
+
+
+def test_a_live_run_is_locked(tmp_path):
+    def intrude(*_):
+        with pytest.raises(RuntimeError, match="another process"):
+            fit(tiny(), rows(), run_dir=tmp_path, resume=True)
+
+    assert len(fit(tiny(), rows(), run_dir=tmp_path, callbacks=intrude)) == 2
+
+
+def test_an_unwritable_folder_is_found_before_training(tmp_path):
+    (tmp_path / "file").touch()
+    vae = tiny()
+    before = copy.deepcopy(vae)
+    with pytest.raises(OSError, match="run_dir"):
+        fit(vae, rows(), run_dir=tmp_path / "file" / "run")
+    assert same_weights(vae, before)
+
+
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
+    good = {}
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill(vae, history):
+        if len(history) == 1:
+            good.update(contents(tmp_path))
+            monkeypatch.setattr(os, "fsync", full)
+
+    with pytest.warns(UserWarning, match="No space left"):
+        history = fit(tiny(), rows(), epochs=3, run_dir=tmp_path, callbacks=fill)
+    assert len(history) == 3 and contents(tmp_path) == good
+
+
+def stop_at(epoch):
+    def stop(vae, history):
+        if len(history) == epoch:
+            raise KeyboardInterrupt
+
+    return stop
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (rows, {"val": 0.3, "patience": 2, "lr": 0.3, "epochs": 30}),
+        (rows, {"optimizer": torch.optim.NAdam, "objective": "iwae", "warmup": 4}),
+        (rows, {"only": "prior"}),
+        (lambda: DataLoader(rows(), 8, shuffle=True, generator=torch.Generator().manual_seed(0)), {}),
+    ],
+)
+def test_resuming_is_exact(data, options, tmp_path):
+    whole, stopped = (repeatably(tiny, "vamp") for _ in range(2))
+    options = {"epochs": 5, **options}
+    expected = repeatably(fit, whole, data(), **options)
+    with pytest.raises(KeyboardInterrupt):
+        repeatably(fit, stopped, data(), run_dir=tmp_path, resume=True, callbacks=stop_at(2), **options)
+    resumed = tiny("vamp")  # under another seed
+    history = fit(resumed, data(), run_dir=tmp_path, resume=True, **options)
+    assert same_weights(resumed, whole) and same_weights(VAE.load(tmp_path / "model.safetensors"), whole)
+    for key in ("train_loss", "val_loss", "kl", "best_epoch"):
+        assert getattr(history, key) == getattr(expected, key)
+
+
+@pytest.mark.parametrize(
+    ("prior", "data", "epochs", "message"),
+    [
+        ("maf", rows(), 2, "prior.name was normal and is maf"),
+        ("normal", rows(30), 2, "rows was 40 and is 30"),
+        ("normal", 1 - rows(), 2, "data.checksum"),
+        ("normal", rows(), 3, "epochs was 2 and is 3"),
+    ],
+)
+def test_resuming_another_run_says_what_differs(prior, data, epochs, message, tmp_path):
+    fit(tiny(shape=(2, 3)), rows(), run_dir=tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        fit(tiny(prior, shape=(2, 3)), data, epochs=epochs, run_dir=tmp_path, resume=True)
+    assert contents(tmp_path) == before
+
+
+KILLED = """
+import os, signal, sys
+from helpers import *
+syncs, sync = [], os.fsync
+def dying(file):
+    syncs.append(sync(file))
+    if len(syncs) == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = dying
+fit(repeatably(tiny, "maf"), rows(200), val=0.1, epochs=5, batch_size=4, run_dir="run", resume=True)
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="no SIGKILL")
+def test_kill_in_the_middle_of_writes(tmp_path):
+    for write in (3, 10, 0):
+        done = python("-c", KILLED, write, cwd=tmp_path, check=False)
+        assert done.returncode == (-signal.SIGKILL if write else 0), done.stderr
+    whole = repeatably(tiny, "maf")
+    history = fit(whole, rows(200), val=0.1, epochs=5, batch_size=4)
+    assert same_weights(VAE.load(tmp_path / "run" / "model.safetensors"), whole)
+    table = csv.DictReader((tmp_path / "run" / "metrics.csv").read_text().splitlines())
+    assert [float(row["train_loss"]) for row in table] == history.train_loss
+    assert not list(tmp_path.rglob("*.partial")) and len(list(tmp_path.iterdir())) == 1

@@ -1,0 +1,114 @@
+"""Saved models, sound and damaged."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import repeatably, rows, same_weights, shake, tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pyro_vae import VAE, registry, storage
+
+KEPT = sorted((Path(__file__).parent / "saved").glob("format-*/*.safetensors"))
+
+
+def outputs(vae, x, y, z):
+    """What a model must give for good. None of it needs a random draw."""
+    context = () if y is None else (torch.eye(vae.classes)[y] if vae.classes else y,)
+    with torch.no_grad():
+        return {
+            "prior": vae.prior().log_prob(z),
+            "encoder": vae.encoder(x, *context).log_prob(z),
+            "decoder": vae.decoder(z, *context).log_prob(x.nan_to_num()),
+            "embed": vae.embed((x, y)),
+            "reconstruct": vae.reconstruct((x, y)),
+        }
+
+
+@pytest.mark.parametrize("path", KEPT, ids=lambda path: path.stem)
+def test_models_of_earlier_releases_open_whole(path):
+    kept = json.loads(path.with_suffix(".json").read_text())
+    x, y, z = (None if kept[key] is None else torch.tensor(kept[key]) for key in "xyz")
+    for key, found in outputs(VAE.load(path).eval(), x, y, z).items():
+        torch.testing.assert_close(found, torch.tensor(kept[key]).to(found), atol=1e-4, rtol=1e-4)
+
+
+def test_every_built_in_part_has_a_kept_model():
+    kept = [storage.read("model", path)[1]["arguments"] for path in KEPT]
+    for names in (registry.PRIORS, registry.ENCODERS, registry.DECODERS, registry.NETS):
+        assert {arguments[names.kind]["name"] for arguments in kept} == set(names)
+
+
+def test_random_permutations_survive_and_loading_draws_nothing(tmp_path):
+    vae = shake(tiny(("maf", {"randperm": True}), "iaf", latent=6))
+    path, state = vae.save(tmp_path / "new folder" / "model"), torch.get_rng_state()
+    loaded = VAE.load(path)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(repeatably(vae.generate, 4), repeatably(loaded.generate, 4))
+    assert torch.equal(vae.embed(rows()), loaded.embed(rows()))
+
+
+def test_tied_weights_are_saved(tmp_path):
+    vae = tiny()
+    vae.decoder.net.layers[1].gate = vae.encoder.net.layers[1].gate
+    assert same_weights(VAE.load(vae.save(tmp_path / "model")), vae)
+
+
+def edited(change):
+    def write(path):
+        tensors, content = storage.read("model", path)
+        change(content)
+        path.write_bytes(storage.encode("model", tensors, content))
+
+    return write
+
+
+def option(kind, **options):
+    return edited(lambda content: content["arguments"][kind]["options"].update(options))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x07"), "checksum"),
+        (lambda path: torch.save({}, path), "pickle"),
+        (lambda path: path.write_bytes(pickle.dumps([1])), "pickle"),
+        (lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path), "did not write"),
+        (edited(lambda content: content.update(format=2)), "newer"),
+        (edited(lambda content: content.pop("arguments")), "do not fit"),
+        (edited(lambda content: content["arguments"].update(shape=[10**5, 10**5])), "what the file holds"),
+        (edited(lambda content: content["arguments"]["prior"].update(name="os.system")), "unknown prior"),
+        (option("net", width=10**6), "what the file holds"),
+        (option("net", blocks=5000), "what the file holds"),
+        (option("prior", hidden_features=[10**5, 10**5]), "what the file holds"),
+        (option("prior", transforms=10**9), "transforms"),
+    ],
+)
+def test_bad_files_are_named(spoil, cause, tmp_path):
+    path = tiny("maf").save(tmp_path / "bad.safetensors")
+    spoil(path)
+    with pytest.raises(ValueError, match=f"bad.safetensors.*{cause}"):
+        VAE.load(path)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_damage_never_gives_another_model(tmp_path_factory, data):
+    content = bytearray(KEPT[0].read_bytes())
+    header = 8 + int.from_bytes(content[:8], "little")
+    position = data.draw(st.integers(0, header) | st.integers(0, len(content) - 1))
+    content[position : position + data.draw(st.integers(0, 2))] = data.draw(st.binary(max_size=2))
+    path = tmp_path_factory.getbasetemp() / "damaged"
+    path.write_bytes(content)
+    try:
+        loaded = VAE.load(path)
+    except ValueError as error:
+        assert str(path) in str(error)
+    else:
+        assert same_weights(loaded, VAE.load(KEPT[0]))
