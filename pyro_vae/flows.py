@@ -33,6 +33,9 @@ def autoregressive(
     for transform in flow.transform.transforms:
         for parameter in transform.hyper[-1].parameters() if hasattr(transform, "hyper") else transform.phi:
             nn.init.zeros_(parameter)
+    for layer in flow.modules():
+        if isinstance(layer, zuko.nn.MaskedLinear):
+            layer.mask = layer.mask.to(layer.weight.dtype)  # or each pass would convert it
     return flow
 
 
@@ -66,7 +69,7 @@ class _Incremental(AutoregressiveTransform):
         layers, ends = [], [list(range(lazy.passes + 1))]
         for linear in list(lazy.hyper)[::2]:
             last = linear is lazy.hyper[-1]
-            degree = lazy.order.repeat_interleave(lazy.total) if last else (linear.mask * degree).amax(1)
+            degree = lazy.order.repeat_interleave(lazy.total) if last else (linear.mask.long() * degree).amax(1)
             inputs, order = order, degree.argsort(stable=True)
             layers.append(((linear.mask * linear.weight)[order][:, inputs], linear.bias[order, None]))
             ends.append(degree.bincount(minlength=lazy.passes).cumsum(0).tolist())

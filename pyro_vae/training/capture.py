@@ -123,17 +123,38 @@ def _call(op: Any, args: Any, kwargs: Any, slots: Any) -> Callable:
     """The cheapest call that leaves the operation's results in `slots`."""
     if op in (aten._to_copy.default, aten.clone.default):
         return partial(slots.copy_, args[0])
+    if op is aten.relu.default:  # its own out variant allocates and copies
+        return partial(torch.clamp_min, args[0], 0, out=slots)
     if op in (aten.mm.default, aten.addmm.default) and not kwargs:
         *bias, left, right = args
         if suits_onednn(left, right.t()) and all(b.shape == right.shape[1:] for b in bias):
             return partial(_store, slots, partial(onednn_linear, left, right.t(), *bias))
     if isinstance(slots, Tensor):
+        if call := _bound(op, args, kwargs, slots):
+            return call
         signature = [(a.name, a.type) for a in op._schema.arguments]
         for variant in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
             *others, last = variant._schema.arguments
             if last.is_out and [(a.name, a.type) for a in others] == signature:
                 return partial(variant._op, *args, **kwargs, **{last.name: slots})
     return partial(_store, slots, partial(op._op, *args, **kwargs))
+
+
+def _bound(op: Any, args: Any, kwargs: Any, slot: Tensor) -> Callable | None:
+    """The operation through torch's Python binding, which costs a third as much, if that gives the same result."""
+    name = op.overloadpacket.__name__
+    function = getattr(torch._C._VariableFunctions, name, None)
+    if function is None or _is_random(op):
+        return None
+    if name in ("add", "sub", "mul", "div") and slot.dtype in (torch.float32, torch.float64):
+        args = [slot.new_tensor(a) if isinstance(a, (int, float)) else a for a in args]  # or each call would wrap it
+    trial = torch.empty_like(slot)
+    try:
+        function(*args, **kwargs, out=trial)
+    except (TypeError, RuntimeError):
+        return None
+    same = trial.shape == slot.shape and torch.equal(trial.nan_to_num(), slot.nan_to_num())
+    return partial(function, *args, **kwargs, out=slot) if same else None
 
 
 def _store(slots: Any, compute: Callable) -> None:

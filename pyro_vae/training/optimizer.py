@@ -37,6 +37,8 @@ class AdamW(PyroOptim):
         assert plan.lr and plan.betas and plan.clip
         excess, skip = (norm / plan.clip).clamp_(min=1).float(), (~finite).float()
         self.count += finite
+        # Given a scale, the kernel writes every gradient back. On the CPU, looking first is no wait.
+        scale = None if excess.is_cpu and excess == 1 else excess
         for decay, columns in self.groups:
             torch._fused_adamw_(  # type: ignore[call-overload]
                 *columns,
@@ -49,7 +51,7 @@ class AdamW(PyroOptim):
                 eps=1e-8,
                 amsgrad=False,
                 maximize=False,
-                grad_scale=excess,
+                grad_scale=scale,
                 found_inf=skip,
             )
 
