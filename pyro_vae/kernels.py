@@ -1,6 +1,5 @@
 """Faster routes on the CPU to results that PyTorch already defines."""
 
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+# Torch's default, MKL, leaves AVX-512 unused on AMD processors. With AVX2 alone it is ahead of oneDNN.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -33,7 +33,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without autograd. On AMD processors it is twice as fast as torch's default, MKL."""
+    """`F.linear` without autograd. On an AMD processor with AVX-512 it is twice as fast as MKL."""
     bias = None if bias is None else bias.contiguous()
     if not weight.t().is_contiguous():  # oneDNN is slow on anything but a dense matrix or its transpose
         weight = weight.contiguous()

@@ -56,8 +56,14 @@ def test_replay_with_labels_and_iwae(monkeypatch):
     captured_and_plain(tiny("maf", classes=3), data, monkeypatch, objective=("iwae", {"samples": 3}))
 
 
+@pytest.fixture
+def onednn(monkeypatch):
+    """Take oneDNN's route on any x86 processor, also where it does not pay."""
+    monkeypatch.setattr(kernels, "_ONEDNN", torch.backends.cpu.get_cpu_capability().startswith("AVX"))
+
+
 @pytest.mark.parametrize("precision", ["float32", "auto"])
-def test_replay_at_full_size(precision, digits, monkeypatch):
+def test_replay_at_full_size(precision, digits, onednn, monkeypatch):
     captured_and_plain(VAE("maf"), digits.x[:512], monkeypatch, batch_size=256, precision=precision, epochs=1)
 
 
@@ -124,7 +130,7 @@ def test_bernoulli_kernel():
 
 
 @torch.no_grad()
-def test_fast_products_on_any_layout():
+def test_fast_products_on_any_layout(onednn):
     x, weight, bias = torch.randn(2, 300, 256), torch.randn(256, 256), torch.randn(512)[::2]
     for case in [
         (x, weight, bias),
