@@ -37,6 +37,12 @@ def write(path: PathLike, content: bytes) -> Path:
     return path
 
 
+def sweep(folder: Path) -> None:
+    """Remove the temporary files of writes that were killed."""
+    for leftover in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        leftover.unlink()
+
+
 def pack(value: Any, tensors: dict[str, Tensor] | None = None) -> Any:
     """JSON for nested Python values. An array is a tuple, and an object's one key names another type.
 

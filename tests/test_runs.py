@@ -142,6 +142,16 @@ def test_resuming_another_run_says_what_differs(prior, data, epochs, message, tm
     assert contents(tmp_path) == before
 
 
+def test_only_its_own_leftovers_are_removed(tmp_path):
+    fit(tiny(), rows(), run_dir=tmp_path)
+    (tmp_path / "another-run").mkdir()
+    own, *others = (tmp_path / f"{name}.partial" for name in ("." + "a" * 32, ".download", "another-run/." + "a" * 32))
+    for path in (own, *others):
+        path.touch()
+    fit(tiny(), rows(), run_dir=tmp_path, resume=True)
+    assert not own.exists() and all(path.exists() for path in others)
+
+
 KILLED = """
 import os, signal, sys
 from helpers import *

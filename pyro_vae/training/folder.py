@@ -13,10 +13,8 @@ from .. import storage
 from ..storage import PathLike
 
 CONFIG, CHECKPOINT, MODEL = "config.json", "resume.safetensors", "model.safetensors"
-FILES = (
-    *(CONFIG, CHECKPOINT, MODEL, "metrics.csv", "loss.png", "data.png", "marginals.png"),
-    *("reconstructions", "references", "samples", "manifold"),
-)
+SHEETS = ("reconstructions", "references", "samples", "manifold")
+FILES = (CONFIG, CHECKPOINT, MODEL, "metrics.csv", "loss.png", "data.png", "marginals.png", *SHEETS)
 
 
 def _numbered(first: Path) -> Iterator[Path]:
@@ -71,8 +69,8 @@ def claim(run_dir: PathLike, resume: bool) -> Iterator[Path]:
             raise OSError(error.errno, f"cannot write to run_dir {folder}: {error.strerror}") from error
         try:
             if resumed or not _occupied(folder):  # another process may have run here meanwhile
-                for leftover in folder.glob("**/.*.partial"):
-                    leftover.unlink()
+                for name in (".", *SHEETS) if resumed else ():
+                    storage.sweep(folder / name)
                 yield folder
                 return
         finally:
