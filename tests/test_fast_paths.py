@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import OwnEncoder, Student, fit, repeatably, rows, shake, tiny
+from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -67,8 +68,20 @@ def test_replay_at_full_size(precision, digits, onednn, monkeypatch):
     captured_and_plain(VAE("maf"), digits.x[:512], monkeypatch, batch_size=256, precision=precision, epochs=1)
 
 
-def test_replay_of_a_users_part_with_dropout_and_batch_norm(monkeypatch):
-    encoder = OwnEncoder(middle=[torch.nn.BatchNorm1d(8), torch.nn.Dropout()])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(nn.BatchNorm1d(8), nn.GroupNorm(2, 8), nn.RMSNorm(8), nn.Dropout(), nn.AlphaDropout(), nn.RReLU()),
+        *(nn.ReLU(inplace=True), nn.PReLU(), nn.GELU(), nn.LogSigmoid(), nn.Softmax(-1), nn.MaxPool1d(3, 1, 1)),
+        *(
+            nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+            nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+        ),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_replay_of_a_users_layers(layer, monkeypatch):
+    encoder = OwnEncoder(middle=[layer])
     prior = Student(2)
     encoder.capturable = prior.capturable = True
     vae = tiny(prior, encoder)

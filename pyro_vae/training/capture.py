@@ -73,14 +73,17 @@ class Replay:
         if torch.Tag.inplace_view in getattr(op, "tags", ()):  # such as squeeze_, which must not run twice
             op = getattr(getattr(aten, op.overloadpacket.__name__[:-1]), op._overloadname)
         result = op(*args, **kwargs)
-        if op is not operator.getitem and op._schema.is_mutable:
-            self.calls.append(partial(op._op, *args, **kwargs))
+        if op is operator.getitem:
             return result
-        if op is operator.getitem or _addresses(result) <= _addresses((args, kwargs)):
-            return result  # a view
+        plain, mutates = partial(op._op, *args, **kwargs), op._schema.is_mutable
+        if _addresses(result) <= _addresses((args, kwargs)):  # in place, or else a view, which needs no call
+            if mutates:
+                self.calls.append(plain)
+            return result
         slots = tree_map_only(Tensor, memory.take, result)
         _store(slots, lambda: result)
-        self.calls.append(_call(op, args, kwargs, slots))
+        # Some operations, such as a batch norm, change an argument and also give new results.
+        self.calls.append(partial(_store, slots, plain) if mutates else _call(op, args, kwargs, slots))
         return slots
 
 
