@@ -30,6 +30,10 @@ def autoregressive(
 
     options = {"transforms": transforms, "hidden_features": hidden, **options}
     flow = zuko.flows.MAF(latent, **options) if bins is None else zuko.flows.NSF(latent, bins=bins, **options)
+    # The names of these buffers are in saved files, and Zuko's own differ between its versions.
+    flow.base = zuko.lazy.UnconditionalDistribution(
+        zuko.distributions.DiagNormal, loc=torch.zeros(latent), scale=torch.ones(latent), buffer=True
+    )
     for transform in flow.transform.transforms:
         for parameter in transform.hyper[-1].parameters() if hasattr(transform, "hyper") else transform.phi:
             nn.init.zeros_(parameter)

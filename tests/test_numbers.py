@@ -86,7 +86,7 @@ def test_iwae_equals_renyi():
 
 
 def test_fit_takes_the_step_that_the_mean_loss_gives():
-    vae, x = shake(tiny("maf", "iaf")), rows(1).repeat(40_000, 1)
+    vae, x = shake(tiny("maf", "iaf", net="mlp")), rows(1).repeat(40_000, 1)  # mlp has no dropout
     expected = gradient(vae, Trace_ELBO().differentiable_loss(vae.model, vae.guide, x)) / len(x)
     before = nn.utils.parameters_to_vector(vae.parameters())
     fit(vae, x, epochs=1, batch_size=len(x), optimizer=lambda p: torch.optim.SGD(p, lr=1.0))

@@ -31,9 +31,9 @@ def _panels(x: Tensor, names: list[str] | None) -> tuple[Any, list[tuple[int, An
     columns = changes.sum(0).argsort(descending=True, stable=True)[:PANELS].sort().values.tolist()
     across = min(4, len(columns))
     down = math.ceil(len(columns) / across)
-    figure = _figure(2.4 * across + 0.6, 1.9 * down + 0.6)
+    figure = _figure(2.4 * across + 0.6, 1.9 * down + 0.8)
     figure.subplots_adjust(
-        0.6 / figure.get_figwidth(), 0.6 / figure.get_figheight(), 0.98, 1 - 0.3 / figure.get_figheight(), 0.3, 0.5
+        0.6 / figure.get_figwidth(), 0.8 / figure.get_figheight(), 0.98, 1 - 0.3 / figure.get_figheight(), 0.3, 0.5
     )
     panels = [(column, figure.add_subplot(down, across, k + 1)) for k, column in enumerate(columns)]
     for column, axes in panels:
@@ -119,7 +119,7 @@ def profiles(x: Tensor) -> Picture:
     figure = _figure(6, 3.8)
     axes = figure.add_axes((0.13, 0.13, 0.84, 0.83), xlabel="column")
     axes.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.9, len(x))))
-    axes.plot(x.T, ".-" if x.shape[1] < 50 else "-", linewidth=0.8)
+    axes.plot(x.T.numpy(), ".-" if x.shape[1] < 50 else "-", linewidth=0.8)
     return Picture(figure=figure)
 
 

@@ -89,8 +89,9 @@ class Step(SVI):
         else:
             loss = self.objective.measure(self.model, self.guide, x, y)
             grads = torch.autograd.grad(loss.surrogate / self.plan.batch_size, self.weights, materialize_grads=True)
-            for slot, grad in zip(self.grads, grads, strict=True):
-                slot.copy_(grad)
+            with torch.no_grad():  # in torch 2.9 the zeros of an unused weight require a gradient
+                for slot, grad in zip(self.grads, grads, strict=True):
+                    slot.copy_(grad)
         count = torch.full_like(loss.kl, x.shape[0])
         self.figures.copy_(torch.stack([loss.negative_elbo, loss.kl, count, loss.surrogate.detach()]))
 
