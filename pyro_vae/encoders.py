@@ -1,5 +1,6 @@
 """Encoders q(z|x): `encoder(shape, latent)` builds a module that maps rows to a distribution."""
 
+import math
 from collections.abc import Sequence
 
 import pyro.distributions as dist
@@ -77,7 +78,20 @@ class Full(Encoder):
         latent = self.split[0]
         eye = torch.eye(latent, dtype=loc.dtype, device=loc.device).flatten().expand(*loc.shape[:-1], -1)
         unit = eye.scatter(-1, self.lower.expand_as(extra), bound(extra / 4, self.limit))
-        return dist.MultivariateNormal(loc, scale_tril=scale[..., None] * unit.unflatten(-1, (latent, latent)))
+        return _Correlated(loc, scale_tril=scale[..., None] * unit.unflatten(-1, (latent, latent)))
+
+
+class _Correlated(dist.MultivariateNormal):
+    """Inverts each factor once if it is to score many points, since a product is much faster than a solve."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        offset, factor, latent = value - self.loc, self.scale_tril, self.event_shape[0]
+        if offset.numel() <= 2 * factor.numel():
+            return super().log_prob(value)
+        eye = torch.eye(latent, dtype=factor.dtype, device=factor.device)
+        white = torch.einsum("...ij,...j->...i", torch.linalg.solve_triangular(factor, eye, upper=False), offset)
+        log_determinant = factor.diagonal(0, -2, -1).log().sum(-1)
+        return -white.square().sum(-1) / 2 - log_determinant - latent * math.log(2 * math.pi) / 2
 
 
 @register_encoder("iaf")
@@ -113,7 +127,7 @@ class IAF(Encoder):
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Distribution:
         loc, scale, features = self.encode(x, y)
-        return _Pushed(self.transform(features), loc, scale, self.nodes)
+        return _Pushed(flows.with_lean_inverse(self.transform(features)), loc, scale, self.nodes)
 
 
 class _Pushed(NormalizingFlow):

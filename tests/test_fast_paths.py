@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyro_vae import VAE, evaluation, kernels, priors
+from pyro_vae import VAE, evaluation, flows, kernels, priors
 from pyro_vae.data import Batch
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
 from pyro_vae.runtime import CPU, like, running
@@ -162,6 +162,33 @@ def test_incremental_sampling_equals_zukos(kind, options):
     with running(prior):
         found = repeatably(prior().sample, (3, 5))
     assert_close(found, repeatably(prior.flow().sample, (3, 5)), atol=1e-4, rtol=1e-4)
+
+
+def test_the_lean_inverse_has_zukos_gradient_and_keeps_little(monkeypatch):
+    vae, z = shake(VAE("vamp", "iaf", shape=6, latent=8)), torch.randn(16, 8)
+
+    def measure():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+            total = vae.prior().log_prob(z).sum()
+        return torch.autograd.grad(total, list(vae.encoder.parameters())), sum(kept)
+
+    found, lean = measure()
+    monkeypatch.setattr(flows, "with_lean_inverse", lambda transform: transform)
+    expected, full = measure()
+    assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert lean < full / 4 and not settle(vae, rows()).captured
+
+
+@pytest.mark.parametrize("size", [0.02, 1.0])
+@torch.no_grad()
+def test_a_full_posterior_scores_many_points_as_float64_does(size):
+    q = shake(VAE(encoder="full", shape=40), size).encoder(rows(5, (40,)))
+    z = q.sample((200,))
+    exact = torch.distributions.MultivariateNormal(q.loc.double(), scale_tril=q.scale_tril.double())
+    plain = torch.distributions.MultivariateNormal(q.loc, scale_tril=q.scale_tril)
+    ours, torchs = ((found.log_prob(z) - exact.log_prob(z.double())).abs().mean() for found in (q, plain))
+    assert ours < 3 * torchs + 1e-4
 
 
 def test_the_optimizer_equals_torchs_with_clipping_and_a_skip():

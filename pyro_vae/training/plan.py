@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SMALL = 10_000  #: with fewer rows than this and no `epochs`, training stops early
 CAPTURE_STEPS = 200  #: a shorter run does not repay the capture of its step
+CAPTURE_WIDTH = 2**14  #: with this many numbers for a row, Python's share of a step is slight and recording is costly
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,11 @@ def settle(request: Request, vae: "VAE", rows: Rows, stops: bool) -> Plan:
         and not request.only
         and largest * batch_size * draws >= 2**23
         and has_bf16(anchor.device),
-        captured=anchor.is_cpu and not stock and epochs * steps >= CAPTURE_STEPS and _capturable(vae, trained),
+        captured=anchor.is_cpu
+        and not stock
+        and epochs * steps >= CAPTURE_STEPS
+        and vae._width < CAPTURE_WIDTH
+        and _capturable(vae, trained),
         **(default if ours else {}),  # type: ignore[arg-type]
     )
 
