@@ -12,12 +12,14 @@ import torch
 
 from pyro_vae.kernels import has_bf16
 
+BF16 = has_bf16(torch.device("cpu"))
+
 
 def header(*packages: str) -> None:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-    print(f"{cpu}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, bf16: {has_bf16(torch.device('cpu'))}")
+    print(f"{cpu}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, bf16: {BF16}")
     print(", ".join(f"{name} {version(name)}" for name in ("torch", "pyro-ppl", "zuko", *packages)), end="\n\n")
 
 

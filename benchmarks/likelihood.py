@@ -14,9 +14,9 @@ from pyro_vae import VAE, datasets
 
 DENSE = ("resmlp", {"blocks": 3, "dropout": 0.05})
 RUNS = {  # data, net, epochs
-    "mnist": (datasets.mnist, DENSE, 200),
-    "fashion": (datasets.fashion_mnist, DENSE, 160),
-    "mnist-conv": (datasets.mnist, ("conv", {"dropout": 0.05}), 130),
+    "mnist": (datasets.mnist, DENSE, 100),
+    "fashion": (datasets.fashion_mnist, DENSE, 150),
+    "mnist-conv": (datasets.mnist, ("conv", {"dropout": 0.05}), 80),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

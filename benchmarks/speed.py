@@ -9,7 +9,7 @@ from functools import partial
 
 import peers
 import torch
-from common import header, interleave, ratios, seconds, spread
+from common import BF16, header, interleave, ratios, seconds, spread
 
 from pyro_vae import VAE, datasets
 
@@ -21,6 +21,7 @@ args = parser.parse_args()
 train, test = datasets.mnist()
 LARGE, SMALL = ((1024, 1024), 16, 256), ((400,), 20, 128)  # hidden layers, latent, batch
 TARGET, EPOCHS = 74.6, 3
+PRECISIONS = {"pyro_vae": "auto"} | ({"pyro_vae, float32": "float32"} if BF16 else {})  # without bf16 they are one
 
 # A process of its own, so that every lazy import and the capture of the step count in the time.
 WHOLE_FIT = """
@@ -69,12 +70,14 @@ def steps() -> None:
         ("784-400-20 at batch 128", "normal", SMALL, 400),
     ]:
         x = train.x[: count * setup[2]]
-        contenders = {"pyro_vae": ours(x, prior, setup, "auto"), "pyro_vae, float32": ours(x, prior, setup, "float32")}
+        contenders = {name: ours(x, prior, setup, precision) for name, precision in PRECISIONS.items()}
         if prior == "maf":
             contenders["yardstick"] = theirs(peers.yardstick, x, setup)
         else:
             for name, make in {"NumPyro": peers.numpyro_scan, "plain PyTorch": peers.plain_torch}.items():
-                contenders |= {name: theirs(make, x, setup), f"{name}, bf16": theirs(make, x, setup, bf16=True)}
+                contenders[name] = theirs(make, x, setup)
+                if BF16:
+                    contenders[f"{name}, bf16"] = theirs(make, x, setup, bf16=True)
             contenders["pythae"] = theirs(peers.pythae_loop, x, setup)
         table(title, "ms a step", interleave(contenders, args.rounds))
 
@@ -91,7 +94,7 @@ def evaluate() -> None:
 
 
 def quality() -> None:
-    losses: dict[str, list[float]] = {"auto": [], "float32": []}
+    losses: dict[str, list[float]] = {precision: [] for precision in PRECISIONS.values()}
 
     def whole_fit(precision: str) -> float:
         command = [sys.executable, "-c", WHOLE_FIT, str(len(losses[precision])), str(EPOCHS), precision]
@@ -100,11 +103,8 @@ def quality() -> None:
         return time
 
     epoch = peers.yardstick(train.x, *LARGE)
-    contenders = {
-        "pyro_vae": partial(whole_fit, "auto"),
-        "pyro_vae, float32": partial(whole_fit, "float32"),
-        "yardstick (50 times one epoch)": lambda: 50 * seconds(epoch),
-    }
+    contenders = {name: partial(whole_fit, precision) for name, precision in PRECISIONS.items()}
+    contenders["yardstick (50 times one epoch)"] = lambda: 50 * seconds(epoch)
     table(
         f"A whole fit of {EPOCHS} epochs, towards a test −ELBO of {TARGET}",
         "seconds",

@@ -4,20 +4,21 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
 import torch
 from common import header, seconds, spread
 
-from pyro_vae import VAE, datasets
+from pyro_vae import VAE, History, datasets
 from pyro_vae.registry import PRIORS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["verbs", "steps", "recording", "process"])
 parser.add_argument("--rows", type=int, default=100_000)
 args = parser.parse_args()
-train, _ = datasets.mnist()
+train, test = datasets.mnist()
 
 
 def verbs() -> None:
@@ -52,30 +53,35 @@ def steps() -> None:
         times = VAE(prior, encoder).fit(train.x[:12_800], epochs=4, batch_size=256, progress=False).seconds
         return 1000 * (times[-1] - times[0]) / 150
 
-    pairs = [(prior, "diagonal") for prior in PRIORS] + [
-        (p, e) for p in ("maf", "nsf", "vamp") for e in ("full", "iaf")
-    ]
+    # vamp with iaf is left out: it inverts the flow for each pair of a row and a pseudo-input, for seconds a step.
+    pairs = [*((prior, "diagonal") for prior in PRIORS), ("maf", "full"), ("maf", "iaf"), ("vamp", "full")]
     results = {pair: step(*pair) for pair in pairs}
     print("\n| prior | encoder | ms a step | times maf with diagonal |\n|---|---|---|---|")
-    for (prior, encoder), time in results.items():
-        print(f"| {prior} | {encoder} | {time:.1f} | {time / results['maf', 'diagonal']:.2f} |")
+    for (prior, encoder), ms in results.items():
+        print(f"| {prior} | {encoder} | {ms:.1f} | {ms / results['maf', 'diagonal']:.2f} |")
 
 
 def recording() -> None:
-    def run(**options: str) -> float:
-        return seconds(partial(VAE("maf").fit, train, epochs=40, progress=False, **options))
+    """An epoch is recorded between its entry in `history.seconds` and the callbacks."""
+    vae, gaps = VAE("maf"), []
+
+    def note(vae: VAE, history: History) -> None:
+        gaps.append(time.perf_counter() - start - history.seconds[-1])
 
     with tempfile.TemporaryDirectory() as folder:
-        plain, recorded = run(), run(run_dir=folder)
-    print(f"\nThe default run takes {plain:.1f} s, and {recorded:.1f} s with recording: {recorded / plain - 1:+.1%}")
+        start = time.perf_counter()
+        history = vae.fit(train, test, run_dir=folder, callbacks=[note], progress=False)
+        total = time.perf_counter() - start
+    cost = sum(gaps[:-1]) + total - history.seconds[-1]
+    print(f"\nThe default run takes {total:.0f} s, of which recording is {cost:.1f} s: {cost / total:.1%}")
 
 
 def fresh(setup: str, work: str) -> tuple[float, float]:
     """The seconds that `work` takes in a new process, and that process's peak memory in MB, on Linux."""
     code = f"import time\n{setup}\nstart = time.perf_counter()\n{work}\n"
     code += "print(time.perf_counter() - start, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    time, peak = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout.split()
-    return float(time), float(peak) / 1024
+    taken, peak = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout.split()
+    return float(taken), float(peak) / 1024
 
 
 def process() -> None:
@@ -88,8 +94,8 @@ def process() -> None:
     for rows in (100_000, 1_000_000):
         prepare = f"vae, x = VAE(decoder='gaussian', shape=50), torch.randn({rows}, 50)\n"
         prepare += "vae.fit(x[:999], epochs=20, progress=False)"  # so that lazy imports are not timed
-        time, peak = fresh(setup + prepare, "vae.fit(x, epochs=1, progress=False)")
-        print(f"An epoch of {rows:,} rows takes {time:.1f} s, and {peak - rows * 200 / 2**20:.0f} MB beyond the data")
+        taken, peak = fresh(setup + prepare, "vae.fit(x, epochs=1, progress=False)")
+        print(f"An epoch of {rows:,} rows takes {taken:.1f} s, and {peak - rows * 200 / 2**20:.0f} MB beyond the data")
 
 
 header()
