@@ -102,7 +102,7 @@ def with_lean_inverse(transform: ComposedTransform) -> ComposedTransform:
 
 
 class _Recomputed(AutoregressiveTransform):
-    """Runs each pass again for its gradient. Keeping them all takes 12 GB when a VampPrior scores a batch."""
+    """Runs each pass again for its gradient. Keeping them all takes gigabytes when a VampPrior scores a batch."""
 
     def _inverse(self, y: Tensor) -> Tensor:
         x = torch.zeros_like(y)

@@ -13,6 +13,7 @@ class Bar(tqdm):
     `status` is called only when the bar is drawn, so it may read from the device.
     """
 
+    leave: bool
     monitor_interval = 0  # no background thread
 
     def __init__(self, total: int | None, status: Callable[[], str] = str, **options: Any):
