@@ -85,9 +85,10 @@ class _Correlated(dist.MultivariateNormal):
     """Inverts each factor once if it is to score many points, since a product is much faster than a solve."""
 
     def log_prob(self, value: Tensor) -> Tensor:
-        offset, factor, latent = value - self.loc, self.scale_tril, self.event_shape[0]
-        if offset.numel() <= 2 * factor.numel():
+        factor, latent = self.scale_tril, self.event_shape[0]
+        if torch.broadcast_shapes(value.shape, self.loc.shape).numel() <= 2 * factor.numel():
             return super().log_prob(value)
+        offset = value - self.loc
         eye = torch.eye(latent, dtype=factor.dtype, device=factor.device)
         white = torch.einsum("...ij,...j->...i", torch.linalg.solve_triangular(factor, eye, upper=False), offset)
         log_determinant = factor.diagonal(0, -2, -1).log().sum(-1)

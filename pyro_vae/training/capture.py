@@ -75,15 +75,13 @@ class Replay:
         result = op(*args, **kwargs)
         if op is operator.getitem:
             return result
-        plain, mutates = partial(op._op, *args, **kwargs), op._schema.is_mutable
         if _addresses(result) <= _addresses((args, kwargs)):  # in place, or else a view, which needs no call
-            if mutates:
-                self.calls.append(plain)
+            if op._schema.is_mutable:
+                self.calls.append(partial(op._op, *args, **kwargs))
             return result
         slots = tree_map_only(Tensor, memory.take, result)
         _store(slots, lambda: result)
-        # Some operations, such as a batch norm, change an argument and also give new results.
-        self.calls.append(partial(_store, slots, plain) if mutates else _call(op, args, kwargs, slots))
+        self.calls.append(_call(op, args, kwargs, slots))
         return slots
 
 
@@ -132,7 +130,8 @@ def _call(op: Any, args: Any, kwargs: Any, slots: Any) -> Callable:
         *bias, left, right = args
         if suits_onednn(left, right.t()) and all(b.shape == right.shape[1:] for b in bias):
             return partial(_store, slots, partial(onednn_linear, left, right.t(), *bias))
-    if isinstance(slots, Tensor):
+    # An operation that also changes an argument, as RReLU does its noise, is called as it was recorded.
+    if isinstance(slots, Tensor) and not op._schema.is_mutable:
         if call := _bound(op, args, kwargs, slots):
             return call
         signature = [(a.name, a.type) for a in op._schema.arguments]
