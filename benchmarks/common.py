@@ -11,21 +11,23 @@ from pathlib import Path
 import torch
 
 from pyro_vae.kernels import has_bf16
+from pyro_vae.runtime import CPU
 
-BF16 = has_bf16(torch.device("cpu"))
 
-
-def header(*packages: str) -> None:
+def header(*packages: str, device: torch.device = CPU) -> None:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-    print(f"{cpu}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, bf16: {BF16}")
+    gpu = f"{torch.cuda.get_device_name(device)}, " if device.type == "cuda" else ""
+    print(f"{gpu}{cpu}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, bf16: {has_bf16(device)}")
     print(", ".join(f"{name} {version(name)}" for name in ("torch", "pyro-ppl", "zuko", *packages)), end="\n\n")
 
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 

@@ -1,4 +1,4 @@
-"""The other ways to train or evaluate a VAE. Each trainer returns a function that runs one epoch."""
+"""The other ways to train or evaluate a VAE. Each trainer returns a function that runs an epoch on x's device."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -37,14 +37,14 @@ class Digits(MNIST):
 
     def __init__(self, x: Tensor):
         VisionDataset.__init__(self, transform=to_tensor)
-        self.data, self.targets = (255 * x[:, 0]).byte(), torch.zeros(len(x), dtype=torch.long)
+        self.data, self.targets = (255 * x[:, 0]).byte().cpu(), torch.zeros(len(x), dtype=torch.long)
 
 
 def yardstick(x: Tensor, hidden: tuple[int, ...], latent: int, batch: int) -> Epoch:
     """The way of Pyro's flow-prior tutorial: a DataLoader, probabilities, stock SVI and pyro.optim.Adam."""
     encoder, decoder = coders(hidden, latent)
     flow = zuko.flows.MAF(latent, transforms=3, hidden_features=(256, 256))
-    parts = nn.ModuleList([encoder, decoder, flow])
+    parts = nn.ModuleList([encoder, decoder, flow]).to(x.device)
 
     def model(x: Tensor) -> None:
         pyro.module("decoder", parts[1:])
@@ -62,18 +62,18 @@ def yardstick(x: Tensor, hidden: tuple[int, ...], latent: int, batch: int) -> Ep
     torch.distributions.Distribution.set_default_validate_args(False)  # as importing Zuko leaves it there
     svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), pyro.infer.Trace_ELBO())
     loader = DataLoader(Digits(x), batch, shuffle=True)
-    return lambda: [svi.step(images.round().flatten(1)) for images, _ in loader]
+    return lambda: [svi.step(images.to(x.device).round().flatten(1)) for images, _ in loader]
 
 
 def plain_torch(x: Tensor, hidden: tuple[int, ...], latent: int, batch: int, bf16: bool = False) -> Epoch:
     """A hand-written ELBO with a normal prior, data in one tensor and a fused Adam."""
-    encoder, decoder = coders(hidden, latent)
+    encoder, decoder = (net.to(x.device) for net in coders(hidden, latent))
     optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], fused=True)
 
     def epoch() -> None:
-        for index in torch.randperm(len(x)).split(batch):
+        for index in torch.randperm(len(x), device=x.device).split(batch):
             rows = x[index].flatten(1)
-            with torch.autocast("cpu", enabled=bf16):
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
                 loc, log_scale = encoder(rows).float().chunk(2, -1)
                 logits = decoder(loc + log_scale.exp() * torch.randn_like(loc)).float()
             kl = ((loc.square() + (2 * log_scale).exp() - 1) / 2 - log_scale).sum()
@@ -86,7 +86,7 @@ def plain_torch(x: Tensor, hidden: tuple[int, ...], latent: int, batch: int, bf1
 
 def numpyro_scan(x: Tensor, hidden: tuple[int, ...], latent: int, batch: int, bf16: bool = False) -> Epoch:
     """NumPyro with a normal prior: a whole epoch, shuffling too, is one jitted scan with donated state."""
-    dtype, data = jnp.bfloat16 if bf16 else jnp.float32, jnp.asarray(x.flatten(1).numpy())
+    dtype, data = jnp.bfloat16 if bf16 else jnp.float32, jnp.asarray(x.flatten(1).cpu().numpy())
 
     def apply(name: str, h: jax.Array, widths: tuple[int, ...]) -> jax.Array:
         for k, shape in enumerate(pairwise(widths)):
@@ -150,11 +150,11 @@ def pythae_model(hidden: tuple[int, ...], latent: int) -> models.VAE:
 
 def pythae_loop(x: Tensor, hidden: tuple[int, ...], latent: int, batch: int) -> Epoch:
     """pythae's loss in a bare loop, which spares it its trainer's overhead."""
-    model = pythae_model(hidden, latent)
+    model = pythae_model(hidden, latent).to(x.device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def epoch() -> None:
-        for index in torch.randperm(len(x)).split(batch):
+        for index in torch.randperm(len(x), device=x.device).split(batch):
             optimizer.zero_grad()
             model({"data": x[index]}).loss.backward()
             optimizer.step()

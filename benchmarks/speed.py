@@ -1,22 +1,31 @@
-"""pyro_vae beside its peers on the CPU, interleaved. Run it on an idle machine."""
+"""pyro_vae beside its peers, interleaved. Run it on an idle machine."""
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import peers
 import torch
-from common import BF16, header, interleave, ratios, seconds, spread
+from common import header, interleave, ratios, seconds, spread
 
 from pyro_vae import VAE, datasets
+from pyro_vae.kernels import has_bf16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["steps", "evaluate", "quality"], help="steps, evaluate, quality")
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
 args = parser.parse_args()
+
+DEVICE = torch.device(args.device)
+BF16 = has_bf16(DEVICE)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU's memory
+jax.config.update("jax_platforms", args.device)
 
 train, test = datasets.mnist()
 LARGE, SMALL = ((1024, 1024), 16, 256), ((400,), 20, 128)  # hidden layers, latent, batch
@@ -31,7 +40,7 @@ train, test = datasets.mnist()
 pyro.set_rng_seed(int(sys.argv[1]))
 vae = VAE(prior="maf")
 start = time.perf_counter()
-vae.fit(train, epochs=int(sys.argv[2]), precision=sys.argv[3], device="cpu", progress=False)
+vae.fit(train, epochs=int(sys.argv[2]), precision=sys.argv[3], device=sys.argv[4], progress=False)
 print(json.dumps([time.perf_counter() - start, -vae.evaluate(test, samples=10).elbo]))
 """
 
@@ -43,7 +52,7 @@ def ours(x: torch.Tensor, prior: str, setup: tuple, precision: str) -> Callable[
 
     def measure() -> float:
         times = vae.fit(
-            x, epochs=4, batch_size=batch, lr=1e-3, precision=precision, device="cpu", progress=False
+            x, epochs=4, batch_size=batch, lr=1e-3, precision=precision, device=DEVICE, progress=False
         ).seconds
         return 1000 * (times[-1] - times[0]) / 3 / (len(x) // batch)
 
@@ -51,7 +60,7 @@ def ours(x: torch.Tensor, prior: str, setup: tuple, precision: str) -> Callable[
 
 
 def theirs(make: Callable, x: torch.Tensor, setup: tuple, **options: bool) -> Callable[[], float]:
-    epoch = make(x, *setup, **options)
+    epoch = make(x.to(DEVICE), *setup, **options)
     epoch()  # warm-up and compilation
     return lambda: 1000 * seconds(epoch) / (len(x) // setup[2])
 
@@ -83,8 +92,9 @@ def steps() -> None:
 
 
 def evaluate() -> None:
-    x, (hidden, latent, _) = test.x[:50], LARGE
-    vae, model = (VAE(latent=latent, net=("mlp", {"hidden": hidden})), peers.pythae_model(hidden, latent).eval())
+    x, (hidden, latent, _) = test.x[: 50 if args.device == "cpu" else 200].to(DEVICE), LARGE
+    vae = VAE(latent=latent, net=("mlp", {"hidden": hidden})).to(DEVICE)
+    model = peers.pythae_model(hidden, latent).to(DEVICE).eval()
     contenders = {"pyro_vae": partial(vae.evaluate, x, 1000)}
     contenders |= {
         f"pythae, batches of {size}": partial(torch.no_grad()(model.get_nll), x, 1000, size) for size in (100, 1000)
@@ -97,12 +107,12 @@ def quality() -> None:
     losses: dict[str, list[float]] = {precision: [] for precision in PRECISIONS.values()}
 
     def whole_fit(precision: str) -> float:
-        command = [sys.executable, "-c", WHOLE_FIT, str(len(losses[precision])), str(EPOCHS), precision]
+        command = [sys.executable, "-c", WHOLE_FIT, str(len(losses[precision])), str(EPOCHS), precision, args.device]
         time, loss = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         losses[precision].append(loss)
         return time
 
-    epoch = peers.yardstick(train.x, *LARGE)
+    epoch = peers.yardstick(train.x.to(DEVICE), *LARGE)
     contenders = {name: partial(whole_fit, precision) for name, precision in PRECISIONS.items()}
     contenders["yardstick (50 times one epoch)"] = lambda: 50 * seconds(epoch)
     table(
@@ -115,6 +125,6 @@ def quality() -> None:
         print(f"precision={precision!r}: test −ELBO {spread(values)}, {verdict}")
 
 
-header("numpyro", "jax", "pythae")
+header("numpyro", "jax", "pythae", device=DEVICE)
 for part in args.parts:
     {"steps": steps, "evaluate": evaluate, "quality": quality}[part]()

@@ -1,5 +1,6 @@
 """Small models and data that many tests share."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.distributions import Bernoulli, Independent, Normal, StudentT
+from torch.testing import assert_close
 
 from pyro_vae import VAE
+from pyro_vae.training import plan
 
 ROOT = Path(__file__).parents[1]
 SMALL = {
@@ -66,13 +69,32 @@ def repeatably(function, *arguments, **options):
     return function(*arguments, **options)
 
 
-def python(*arguments, cwd=None, check=True):
+def captured_and_plain(vae, data, monkeypatch, rtol=1e-4, **options):
+    """Train twins both ways. Plain SGD does not magnify rounding, as Adam does where a gradient is near zero."""
+    results = []
+    for steps in (0, 10**9):
+        monkeypatch.setattr(plan, "CAPTURE_STEPS", steps)
+        twin = copy.deepcopy(vae)
+        sgd = lambda weights: torch.optim.SGD(weights, lr=1e-3)  # noqa: E731
+        history = repeatably(fit, twin, data, optimizer=sgd, **{"batch_size": 16, **options})
+        results.append((twin.state_dict(), history.train_loss))
+    assert_close(*results, atol=rtol / 10, rtol=rtol)
+
+
+def python(*arguments, cwd=None, check=True, gpu=False):
     """Run a new Python process that can import these helpers."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=900)
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def torchrun(script, **options):
+    """Run a script as two processes on loopback."""
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return python("-m", "torch.distributed.run", *launch, script, **options)
 
 
 class Student(nn.Module):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import python
+from helpers import torchrun
 
 SCRIPT = """
 import json, os
@@ -53,11 +53,9 @@ Path(f"{rank}.json").write_text(json.dumps(result))
 """
 
 
-def test_two_processes_train_one_model(tmp_path, monkeypatch):
+def test_two_processes_train_one_model(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = python("-m", "torch.distributed.run", *launch, "train.py", cwd=tmp_path)
+    done = torchrun("train.py", cwd=tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert sorted(first["seen"] + second["seen"]) == sorted(first["rows"])  # the last batch has one row
     assert not set(first["noise"]) & set(second["noise"])

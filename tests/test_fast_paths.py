@@ -1,11 +1,12 @@
 """Each fast path against the plain one."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import OwnEncoder, Student, fit, repeatably, rows, shake, tiny
+from helpers import OwnEncoder, Student, captured_and_plain, fit, repeatably, rows, shake, tiny
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,8 @@ from pyro_vae.data import Batch
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
 from pyro_vae.runtime import CPU, like, running
 from pyro_vae.training import Request, plan
+from pyro_vae.training.branches import Branches
+from pyro_vae.training.capture import record
 from pyro_vae.training.optimizer import AdamW
 from pyro_vae.training.step import Step
 from pyro_vae.training.team import Team
@@ -22,18 +25,6 @@ from pyro_vae.training.team import Team
 
 def settle(vae, x, **options):
     return plan.settle(Request(**options), vae, evaluation.rows_of(vae, x), False)
-
-
-def captured_and_plain(vae, data, monkeypatch, **options):
-    """Train twins both ways. Plain SGD does not magnify rounding, as Adam does where a gradient is near zero."""
-    results = []
-    for steps in (0, 10**9):
-        monkeypatch.setattr(plan, "CAPTURE_STEPS", steps)
-        twin = copy.deepcopy(vae)
-        sgd = lambda weights: torch.optim.SGD(weights, lr=1e-3)  # noqa: E731
-        history = repeatably(fit, twin, data, optimizer=sgd, **{"batch_size": 16, **options})
-        results.append((twin.state_dict(), history.train_loss))
-    assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +124,41 @@ def test_a_false_claim_to_be_capturable_is_an_error(monkeypatch):
         fit(tiny(Branching), rows())
 
 
+class Lane:
+    """Stands in for a CUDA stream. An event is the set of operations that are sure to be over by then."""
+
+    def __init__(self, log):
+        self.log, self.over = log, frozenset()
+
+    def wait_event(self, event):
+        self.over |= event
+
+    def wait_stream(self, other):
+        self.over |= other.over
+
+    def record_event(self):
+        self.log.append(self.over)
+        self.over |= {len(self.log) - 1}
+        return self.over
+
+
+def test_branches_wait_for_just_the_operations_that_they_depend_on(monkeypatch):
+    out = torch.zeros(2)
+
+    def work(x):
+        a, b = x.sin(), x.cos()  # 0, 1
+        c = a[:2].exp()  # 2 reads a view of 0's result
+        a.neg_()  # 3 must let 2 read first
+        out.copy_(a[2:] + b[2:] + c)  # 4, 5, 6
+
+    log, x = [], torch.randn(4)
+    main, module = Lane(log), record(work, [torch.zeros(4)])
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    Branches(module, main, [Lane(log) for _ in range(3)])(x)
+    assert log == [set(), set(), {0}, {0, 2}, *(set(range(n)) for n in (4, 5, 6))] and main.over == set(range(7))
+    assert_close(out, x[2:].cos() - x[2:].sin() + x[:2].sin().exp())
+
+
 def test_bernoulli_kernel():
     logits = torch.tensor([-1e4, -90, -20, -1, 0, 1e-3, 6, 20, 90, 1e4]).repeat(2, 1).requires_grad_()
     x = torch.tensor([[0.0], [1.0]]).expand(2, 10)
@@ -202,7 +228,8 @@ def test_the_optimizer_equals_torchs_with_clipping_and_a_skip():
         for grad, parameter in zip(grads, twin.parameters(), strict=True):
             parameter.grad = grad.normal_().mul_(size).clone()
         norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), chosen.clip)
-        ours(step, norm, norm.isfinite())
+        ours.schedule(step)
+        ours(norm, norm.isfinite())
         for group in stock.param_groups:
             group["lr"] = chosen.lr * chosen.rate(step)
         if norm.isfinite():

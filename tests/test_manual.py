@@ -31,7 +31,7 @@ def blocks(path, language):
 
 @pytest.mark.parametrize("path", [path for path in SOURCES if blocks(path, "python")], ids=lambda path: path.name)
 def test_python_blocks(path, tmp_path):
-    done = python("-c", "\n".join([SHORTEN, *blocks(path, "python")]), cwd=tmp_path, check=False)
+    done = python("-c", "\n".join([SHORTEN, *blocks(path, "python")]), cwd=tmp_path, check=False, gpu=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -61,7 +61,7 @@ def test_shell_blocks(block, tmp_path):
 )
 def test_examples(command, written, tmp_path):
     run = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    python("-c", SHORTEN + run, ROOT / "examples" / command[0], *command[1:], cwd=tmp_path)
+    python("-c", SHORTEN + run, ROOT / "examples" / command[0], *command[1:], cwd=tmp_path, gpu=True)
     assert all((tmp_path / "runs" / name).exists() for name in written)
 
 

@@ -124,7 +124,7 @@ class Poisoned(OwnEncoder):
         return super().forward(x * math.nan if self.training and self.steps in self.bad else x)
 
 
-@pytest.mark.parametrize("optimizer", [None, torch.optim.Adam])
+@pytest.mark.parametrize("optimizer", [None, torch.optim.Adam, lambda p: torch.optim.Adam(p, fused=True)])
 def test_divergence(optimizer):
     rare = tiny(encoder=Poisoned([1, 7]))
     with pytest.warns(UserWarning, match="2 steps were skipped"):

@@ -2,6 +2,6 @@
 
 from .layout import Batch, Layout
 from .opening import open_rows
-from .rows import Arrays, Rows
+from .rows import Arrays, Rows, Selection
 
-__all__ = ["Arrays", "Batch", "Layout", "Rows", "open_rows"]
+__all__ = ["Arrays", "Batch", "Layout", "Rows", "Selection", "open_rows"]

@@ -22,6 +22,10 @@ class Batch(NamedTuple):
 
         return Batch(move(self.x), None if self.y is None else move(self.y))
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        """`x`, and `y` if there is one, each contiguous."""
+        return tuple(tensor.contiguous() for tensor in self if tensor is not None)
+
     def pick(self, index: Any) -> "Batch":
         return Batch(self.x[index], None if self.y is None else self.y[index])
 

@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,13 @@ from .containers import as_array, column_names, take
 from .layout import Batch, Layout
 
 BLOCK = 2**22  #: how many cells are read at once where the caller has no batch size of its own
+
+
+class Selection(NamedTuple):
+    """A batch that is yet to be read, as `read(positions)`, from rows on the GPU. A CUDA graph can then do that."""
+
+    read: Callable[[Tensor], Batch]
+    positions: Tensor
 
 
 class Rows:
@@ -36,7 +43,7 @@ class Rows:
         """Unchecked batches of at most `size` rows, in order."""
         raise NotImplementedError
 
-    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | None]:
+    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | Selection | None]:
         """The `share` of each training batch that is this process's, or None where that is empty."""
         raise NotImplementedError
 
@@ -125,7 +132,7 @@ class Indexed(Rows):
     def read(self, size: int) -> Iterator[Batch]:
         return self.fetch(list(self.index.split(size)) if len(self) else [])
 
-    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | None]:
+    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | Selection | None]:
         shares = [index[share] for index in self.order(size, seed)]
         fetched = self.fetch([index for index in shares if len(index)])
         for index in shares:
@@ -152,11 +159,19 @@ class Arrays(Indexed):
         self.index, self.redraw, self.steady = torch.arange(count), redraw, not redraw
 
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
-        for index in batches:
-            x = take(self.x, index)
-            if self.redraw:
-                x = torch.rand_like(x).lt_(x)
-            yield self.batch(x, None if self.y is None else take(self.y, index))
+        return map(self._select, batches)
+
+    def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | Selection | None]:
+        if not self.index.is_cuda:
+            return super().epoch(size, seed, share)
+        shares = (index[share] for index in self.order(size, seed))
+        return (Selection(self._select, index) if len(index) else None for index in shares)
+
+    def _select(self, index: Tensor) -> Batch:
+        x = take(self.x, index)
+        if self.redraw:
+            x = torch.rand_like(x).lt_(x)
+        return self.batch(x, None if self.y is None else take(self.y, index))
 
     def _labels(self) -> Any:
         y = self.given_y.cpu() if isinstance(self.given_y, Tensor) else self.given_y

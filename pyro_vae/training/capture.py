@@ -1,176 +1,50 @@
-"""Records the tensor operations of a function once, and replays them on the CPU in fixed memory.
+"""Records the tensor operations of a function, so that they can run again without Pyro or autograd."""
 
-A replay runs neither Pyro nor autograd. Since every result keeps its address, it also makes no views and,
-for most operations, allocates nothing.
-"""
-
-import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from ..kernels import onednn_linear, suits_onednn
 from ..runtime import seeded
 
-aten = torch.ops.aten
+
+@contextmanager
+def rehearsal(state: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+    """A block after which the generators and the tensors in `state` are as they were."""
+    before = [(tensor, tensor.clone()) for tensor in state]
+    with seeded(0, device):
+        yield
+    with torch.no_grad():
+        for tensor, value in before:
+            tensor.copy_(value)
 
 
-class Replay:
-    """`function`, which returns nothing and works in place, for inputs of these shapes and dtypes.
+def record(function: Callable, inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """Run `function`, which returns nothing and works in place, and give its operations for inputs like these.
 
-    It uses the very tensors that the function closed over, so it sees the weights change, and it draws
-    fresh noise. Recording runs the function, so the generator and the tensors in `state` are put back.
+    They use the very tensors that the function closed over, so they see the weights change, and they draw
+    fresh noise.
     """
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
-    def __init__(self, function: Callable, inputs: tuple[Tensor, ...], state: Iterable[Tensor]):
-        from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
-
-        self.inputs = [tensor.clone() for tensor in inputs]
-        self.calls: list[Callable] = []
-        before = [(tensor, tensor.clone()) for tensor in state]
-        with seeded(0):
-            module = make_fx(lambda *tensors: function(*tensors) or ())(*self.inputs)
-            _merge_casts(module.graph)
-            module.graph.eliminate_dead_code(_has_effect)
-            with torch.no_grad():
-                self._lay_out(module)
-                for tensor, value in before:
-                    tensor.copy_(value)
-
-    @torch.no_grad()
-    def __call__(self, *inputs: Tensor) -> None:
-        for slot, tensor in zip(self.inputs, inputs, strict=True):
-            slot.copy_(tensor)
-        for call in self.calls:
-            call()
-
-    def _lay_out(self, module: fx.GraphModule) -> None:
-        """Run the graph once, and give each result memory that an earlier one no longer needs."""
-        values: dict[fx.Node, Any] = {}
-        inputs, memory = iter(self.inputs), _Memory()
-        uses = {node: len(node.users) for node in module.graph.nodes}
-        for node in module.graph.nodes:
-            if node.op == "placeholder":
-                values[node] = next(inputs)
-            elif node.op == "get_attr":
-                values[node] = tree_map_only(Tensor, Tensor.detach, operator.attrgetter(node.target)(module))
-            elif node.op == "call_function":
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = self._place(node.target, args, kwargs, memory)
-                memory.hold(values[node], 1)
-                for source in (*node.all_input_nodes, node):
-                    uses[source] -= source is not node
-                    if not uses[source] and source.op == "call_function":
-                        memory.hold(values[source], -1)
-
-    def _place(self, op: Any, args: Any, kwargs: Any, memory: "_Memory") -> Any:
-        """Add the call that computes one operation, if it needs one, and return where its result will be."""
-        if torch.Tag.inplace_view in getattr(op, "tags", ()):  # such as squeeze_, which must not run twice
-            op = getattr(getattr(aten, op.overloadpacket.__name__[:-1]), op._overloadname)
-        result = op(*args, **kwargs)
-        if op is operator.getitem:
-            return result
-        if _addresses(result) <= _addresses((args, kwargs)):  # in place, or else a view, which needs no call
-            if op._schema.is_mutable:
-                self.calls.append(partial(op._op, *args, **kwargs))
-            return result
-        slots = tree_map_only(Tensor, memory.take, result)
-        _store(slots, lambda: result)
-        self.calls.append(_call(op, args, kwargs, slots))
-        return slots
+    try:
+        module = make_fx(lambda *tensors: function(*tensors) or ())(*inputs)
+    except RuntimeError as error:
+        if "tracing tensor" not in str(error):
+            raise
+        raise ValueError("a part reads a tensor's value in Python: remove its capturable = True") from error
+    # An unused draw still moves the generator.
+    module.graph.eliminate_dead_code(lambda node: node.is_impure() or is_random(node.target))
+    return module
 
 
-class _Memory:
-    """Blocks that are handed out again once nothing that is still needed points into them."""
-
-    def __init__(self) -> None:
-        self.blocks: dict[int, torch.UntypedStorage] = {}
-        self.holders: dict[int, int] = defaultdict(int)
-        self.free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
-
-    def take(self, like: Tensor) -> Tensor:
-        size = like.untyped_storage().nbytes()
-        block = self.free[size].pop() if self.free[size] else torch.UntypedStorage(size)
-        if size:
-            self.blocks[block.data_ptr()] = block
-        return like.new_empty(0).set_(block, 0, like.shape, like.stride())
-
-    def hold(self, value: Any, change: int) -> None:
-        for address in _addresses(value) & self.blocks.keys():
-            self.holders[address] += change
-            if not self.holders[address]:
-                self.free[self.blocks[address].nbytes()].append(self.blocks[address])
-
-
-def _addresses(value: Any) -> set[int]:
+def addresses(value: Any) -> set[int]:
+    """Where the memory of each tensor in a nested value begins. Views give the address of their base."""
     return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(value) if isinstance(leaf, Tensor)}
 
 
-def _is_random(op: Any) -> bool:
+def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-
-
-def _has_effect(node: fx.Node) -> bool:
-    """Whether a node must run though nothing uses it. An unused draw still moves the generator."""
-    return node.is_impure() or _is_random(node.target)
-
-
-def _call(op: Any, args: Any, kwargs: Any, slots: Any) -> Callable:
-    """The cheapest call that leaves the operation's results in `slots`."""
-    if op in (aten._to_copy.default, aten.clone.default):
-        return partial(slots.copy_, args[0])
-    if op is aten.relu.default:  # its own out variant allocates and copies
-        return partial(torch.clamp_min, args[0], 0, out=slots)
-    if op in (aten.mm.default, aten.addmm.default) and not kwargs:
-        *bias, left, right = args
-        if suits_onednn(left, right.t()) and all(b.shape == right.shape[1:] for b in bias):
-            return partial(_store, slots, partial(onednn_linear, left, right.t(), *bias))
-    # An operation that also changes an argument, as RReLU does its noise, is called as it was recorded.
-    if isinstance(slots, Tensor) and not op._schema.is_mutable:
-        if call := _bound(op, args, kwargs, slots):
-            return call
-        signature = [(a.name, a.type) for a in op._schema.arguments]
-        for variant in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
-            *others, last = variant._schema.arguments
-            if last.is_out and [(a.name, a.type) for a in others] == signature:
-                return partial(variant._op, *args, **kwargs, **{last.name: slots})
-    return partial(_store, slots, partial(op._op, *args, **kwargs))
-
-
-def _bound(op: Any, args: Any, kwargs: Any, slot: Tensor) -> Callable | None:
-    """The operation through torch's Python binding, which costs a third as much, if that gives the same result."""
-    name = op.overloadpacket.__name__
-    function = getattr(torch._C._VariableFunctions, name, None)
-    if function is None or _is_random(op):
-        return None
-    if name in ("add", "sub", "mul", "div") and slot.dtype in (torch.float32, torch.float64):
-        args = [slot.new_tensor(a) if isinstance(a, (int, float)) else a for a in args]  # or each call would wrap it
-    trial = torch.empty_like(slot)
-    try:
-        function(*args, **kwargs, out=trial)
-    except (TypeError, RuntimeError):
-        return None
-    same = trial.shape == slot.shape and torch.equal(trial.nan_to_num(), slot.nan_to_num())
-    return partial(function, *args, **kwargs, out=slot) if same else None
-
-
-def _store(slots: Any, compute: Callable) -> None:
-    results = compute()
-    for slot, result in [(slots, results)] if isinstance(slots, Tensor) else zip(slots, results, strict=True):
-        if slot is not None:
-            slot.copy_(result)
-
-
-def _merge_casts(graph: fx.Graph) -> None:
-    """Let `copy_` convert a gradient from bf16 by itself, which saves a pass over it."""
-    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        target, source = node.args[:2]
-        if source.target is aten._to_copy.default and source.meta["val"].dtype == torch.float32:
-            origin = source.args[0]
-            if origin.meta["val"].dtype == torch.bfloat16 and target.op == "get_attr" and len(source.users) == 1:
-                node.update_arg(1, origin)

@@ -93,7 +93,7 @@ class Trainer:
             if place is not None:
                 held = self.sample if self.val is None else self.val.sample(max(64, self.val.block // 64))
                 self.recorder = Recorder(place, self.sample, held)
-        for rows in self.sources:
+        for rows in self.sources if self.val is None else [*self.sources, self.val]:
             rows.hold(self.device)
 
     def run(self, began: float, callbacks: list[Callback], progress: bool) -> None:
@@ -109,6 +109,7 @@ class Trainer:
                         callback(self.vae, history)
                     self.team.follow(self.vae.state_dict().values())
         finally:
+            self.step.forget()
             if self.best is not None:
                 self.vae.load_state_dict(self.best["weights"])
                 history.best_epoch = self.best["epoch"]
@@ -127,7 +128,7 @@ class Trainer:
         ):
             for batch in self.sources[epoch % len(self.sources)].epoch(plan.batch_size, order, self.team.share):
                 with uninterrupted():
-                    step.step(batch and batch.to(self.device), epoch * plan.steps + min(taken, plan.steps - 1))
+                    step.step(batch, epoch * plan.steps + min(taken, plan.steps - 1))
                 taken += 1
                 bar.update()
                 if taken % 256 == 0 and step.streak >= DIVERGED:

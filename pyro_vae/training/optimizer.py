@@ -21,6 +21,8 @@ class AdamW(PyroOptim):
     def __init__(self, model: nn.Module, weights: list[nn.Parameter], grads: list[Tensor], plan: Plan):
         self.plan = plan
         self.count = torch.zeros((), dtype=torch.float32, device=weights[0].device)
+        # On a GPU the rate is a tensor, since a CUDA graph would freeze a Python number.
+        self.lr: Any = torch.zeros_like(self.count) if self.count.is_cuda else 0.0
         self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
         decayed = {p for net in model.modules() if isinstance(net, Net) for p in net.parameters() if p.ndim > 1}
         tensors: list[Any] = [weights, grads, *self.moments]
@@ -30,11 +32,17 @@ class AdamW(PyroOptim):
             if (members := [k for k, weight in enumerate(weights) if (weight in decayed) == wanted])
         ]
 
+    def schedule(self, step: int) -> None:
+        """Set the learning rate for the run's step of this number."""
+        assert self.plan.lr
+        lr = self.plan.lr * self.plan.rate(step)
+        self.lr = self.lr.fill_(lr) if isinstance(self.lr, Tensor) else lr
+
     @torch.no_grad()
-    def __call__(self, step: int, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
+    def __call__(self, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
         """Update the weights from their gradients, whose norm is `norm`, unless `finite` is false."""
         plan = self.plan
-        assert plan.lr and plan.betas and plan.clip
+        assert plan.betas and plan.clip
         excess, skip = (norm / plan.clip).clamp_(min=1).float(), (~finite).float()
         self.count += finite
         # Given a scale, the kernel writes every gradient back. On the CPU, looking first is no wait.
@@ -44,7 +52,7 @@ class AdamW(PyroOptim):
                 *columns,
                 [],
                 [self.count] * len(columns[0]),
-                lr=plan.lr * plan.rate(step),
+                lr=self.lr,
                 beta1=plan.betas[0],
                 beta2=plan.betas[1],
                 weight_decay=decay,
@@ -69,16 +77,23 @@ class AdamW(PyroOptim):
 
 
 class Given(PyroOptim):
-    """The caller's torch optimizer, as it is. Skipping a step takes one wait for the device."""
+    """The caller's torch optimizer, as it is. Skipping a step takes a wait for the device, except with a fused Adam."""
 
     def __init__(self, make: Callable, weights: list[nn.Parameter]):
-        self.inner = make(list(weights))
+        self.inner: Any = make(list(weights))
         if not isinstance(self.inner, torch.optim.Optimizer):
             raise TypeError(f"optimizer must return a torch optimizer, not a {type(self.inner).__name__}")
 
-    def __call__(self, step: int, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
-        if finite:
-            self.inner.step()
+    def schedule(self, step: int) -> None:
+        """The learning rate is the caller's."""
+
+    def __call__(self, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
+        inner = self.inner
+        if type(inner) in (torch.optim.Adam, torch.optim.AdamW) and all(g["fused"] for g in inner.param_groups):
+            inner.found_inf = (~finite).float()  # as torch's GradScaler tells it to skip
+            inner.step()
+        elif finite:
+            inner.step()
 
     def describe(self) -> dict[str, Any]:
         """The optimizer's class, and those of its settings that are plain values."""

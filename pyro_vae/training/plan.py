@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 SMALL = 10_000  #: with fewer rows than this and no `epochs`, training stops early
 CAPTURE_STEPS = 200  #: a shorter run does not repay the capture of its step
 CAPTURE_WIDTH = 2**14  #: with this many numbers for a row, Python's share of a step is slight and recording is costly
+CAPTURE_CELLS = 2**25  #: the like limit for a whole batch on a GPU, where a graph also holds memory of its own
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,11 @@ class Plan:
     weight_decay: float | None = None
     clip: float | None = None
 
+    def captured_sizes(self) -> list[int]:
+        """The sizes of the batches whose step is captured. An epoch's short last batch comes only once in each."""
+        last = [self.rows % self.batch_size] if self.epochs >= CAPTURE_STEPS else []
+        return [self.batch_size, *last] if self.captured else []
+
     def kl_weight(self, step: int) -> float:
         return self.beta * min(1.0, (step + 1) / (self.warmup * self.steps)) if self.warmup else self.beta
 
@@ -123,6 +129,8 @@ def settle(request: Request, vae: "VAE", rows: Rows, stops: bool) -> Plan:
         warmup = min(epochs / 3, 10) if ours and not request.only else 0
     trained = [vae.prior] if request.only else [vae.prior, vae.encoder, vae.decoder]
     largest = max((p.numel() for net in vae.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
+    cells = vae._width * batch_size * draws
+    light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and vae._width < CAPTURE_WIDTH
     default = {
         "optimizer": "AdamW",
         "schedule": "linear rise over 100 steps or a twentieth of the run, then linear decay to zero",
@@ -147,11 +155,7 @@ def settle(request: Request, vae: "VAE", rows: Rows, stops: bool) -> Plan:
         and not request.only
         and largest * batch_size * draws >= 2**23
         and has_bf16(anchor.device),
-        captured=anchor.is_cpu
-        and not stock
-        and epochs * steps >= CAPTURE_STEPS
-        and vae._width < CAPTURE_WIDTH
-        and _capturable(vae, trained),
+        captured=light and not stock and epochs * steps >= CAPTURE_STEPS and _capturable(vae, trained),
         **(default if ours else {}),  # type: ignore[arg-type]
     )
 

@@ -8,12 +8,13 @@ import torch
 from pyro.infer import ELBO, SVI
 from torch import Tensor
 
-from ..data import Batch
+from ..data import Batch, Selection
 from ..runtime import like, mode
-from .capture import Replay
+from .cuda import Graph, Recording
 from .objectives import Objective, PriorObjective, StockObjective
 from .optimizer import AdamW, Given
 from .plan import Plan, Request
+from .replay import Replay
 from .team import Team
 
 if TYPE_CHECKING:
@@ -61,9 +62,13 @@ class Step(SVI):
         self.streak = anchor.new_zeros(())
         # A batch norm learns in the forward pass, before anyone knows whether that was finite.
         self.norms = torch.nn.ModuleList(m for m in vae.modules() if getattr(m, "track_running_stats", False))
-        self.statistics = list(self.norms.buffers())
-        self.replays: dict[Any, Callable] = {}
-        self.frozen: list[Any] = []  # what the replays take for granted
+        self.statistics = [(tensor, tensor.clone()) for tensor in self.norms.buffers()]
+        # A graph leaves out an exchange between processes, and a caller's optimizer, which is Python.
+        self.whole = team.size == 1 and given is None
+        self.sizes = {len(range(size)[team.share]) for size in plan.captured_sizes()}
+        self.recordings: dict[Any, Replay | Recording] = {}
+        self.graphs: dict[Any, Graph] = {}
+        self.frozen: list[Any] = []  # what the recordings take for granted
 
     def attach(self) -> None:
         """Begin an epoch: point each `grad` at the buffer, and catch up with what a callback changed."""
@@ -71,11 +76,18 @@ class Step(SVI):
             raise ValueError("a callback froze, added or replaced weights: do that between two calls of fit")
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
+        for tensor, kept in self.statistics:
+            kept.copy_(tensor)
         if self.plan.captured:
             found: list[Any] = [tensor.data_ptr() for tensor in (*self.vae.parameters(), *self.vae.buffers())]
             found += [v for m in self.vae.modules() for v in vars(m).values() if isinstance(v, (int, float, str))]
             if found != self.frozen:
-                self.frozen, self.replays = found, {}
+                self.frozen = found
+                self.forget()
+
+    def forget(self) -> None:
+        """Drop the recordings and graphs. Left to the garbage collector, a graph could break a later capture."""
+        self.recordings, self.graphs = {}, {}
 
     def _trainable(self) -> list[torch.nn.Parameter]:
         return [p for p in (self.vae.prior if self.plan.only else self.vae).parameters() if p.requires_grad]
@@ -90,43 +102,68 @@ class Step(SVI):
             loss = self.objective.measure(self.model, self.guide, x, y)
             grads = torch.autograd.grad(loss.surrogate / self.plan.batch_size, self.weights, materialize_grads=True)
             with torch.no_grad():  # in torch 2.9 the zeros of an unused weight require a gradient
-                for slot, grad in zip(self.grads, grads, strict=True):
-                    slot.copy_(grad)
+                if x.is_cuda:  # one launch for all
+                    torch._foreach_copy_(self.grads, [grad.contiguous() for grad in grads])
+                else:
+                    for slot, grad in zip(self.grads, grads, strict=True):
+                        slot.copy_(grad)
         count = torch.full_like(loss.kl, x.shape[0])
         self.figures.copy_(torch.stack([loss.negative_elbo, loss.kl, count, loss.surrogate.detach()]))
 
-    def step(self, batch: Batch | None, number: int) -> None:
+    def step(self, batch: Batch | Selection | None, number: int) -> None:
         """Take the run's step of this number. With several processes, one's share can be empty."""
         self.kl_weight.fill_(self.plan.kl_weight(number))
-        statistics = [tensor.clone() for tensor in self.statistics]
+        self.optim.schedule(number)
         if batch is None:
             self.buffer.zero_()
+        elif isinstance(batch, Selection):
+            self._launch(batch.read, (batch.positions,))
         else:
-            inputs = tuple(tensor.contiguous() for tensor in batch if tensor is not None)
-            # One row has no batch statistics, so a batch norm uses its running ones.
-            with mode(self.norms, False) if len(batch.x) == 1 else nullcontext():
-                self._route(inputs)(*inputs)
-        self.team.add(self.buffer)
+            self._launch(Batch, batch.to(self.buffer.device).tensors())
+        if batch is None or not self.whole:
+            self._update()
 
+    def _launch(self, read: Callable[..., Batch], inputs: tuple[Tensor, ...]) -> None:
+        """Work on the batch `read(*inputs)`: on a GPU by one CUDA graph, once that has proved possible."""
+
+        def work(*inputs: Tensor) -> Callable:
+            tensors = read(*inputs).tensors()
+            # One row has no batch statistics, so a batch norm uses its running ones.
+            with mode(self.norms, False) if len(tensors[0]) == 1 else nullcontext():
+                route = self._route(tensors)
+                route(*tensors)
+            if self.whole:
+                self._update()
+            return route
+
+        key = (read, *_signature(inputs))
+        if key in self.graphs:
+            self.graphs[key](work, inputs)
+        elif isinstance(route := work(*inputs), Recording) and route.self_contained:
+            self.graphs[key] = Graph(beside=self.graphs.values())
+
+    def _route(self, tensors: tuple[Tensor, ...]) -> Callable:
+        """The recorded `differentiate` for a batch of a common size, and the plain one for any other."""
+        if len(tensors[0]) not in self.sizes:
+            return self.differentiate
+        key = _signature(tensors)
+        if key not in self.recordings:
+            kind = Recording if self.buffer.is_cuda else Replay
+            self.recordings[key] = kind(self.differentiate, tensors, self.vae.buffers())
+        return self.recordings[key]
+
+    def _update(self) -> None:
+        """Apply the buffer to the weights and the totals, unless something in it is not finite."""
+        self.team.add(self.buffer)
         norm = torch.dot(self.gradient, self.gradient).sqrt_()
         finite = (norm + self.figures.sum()).abs_() < torch.inf
-        self.optim(number, norm, finite)
-        self.figures[3] = 0
+        self.optim(norm, finite)
+        self.figures[3].zero_()
         self.totals += torch.where(finite, self.figures, self.skip)
         self.streak.add_(1).masked_fill_(finite, 0)
-        for tensor, before in zip(self.statistics, statistics, strict=True):
-            tensor.copy_(torch.where(finite, tensor, before))
+        for tensor, kept in self.statistics:
+            tensor.copy_(torch.where(finite, tensor, kept, out=kept))
 
-    def _route(self, inputs: tuple[Tensor, ...]) -> Callable:
-        """The captured step for a full batch, and the plain one for any other."""
-        if not self.plan.captured or len(inputs[0]) != len(range(self.plan.batch_size)[self.team.share]):
-            return self.differentiate
-        key = tuple(tensor.dtype for tensor in inputs)
-        if key not in self.replays:
-            try:
-                self.replays[key] = Replay(self.differentiate, inputs, self.vae.buffers())
-            except RuntimeError as error:
-                if "tracing tensor" not in str(error):
-                    raise
-                raise ValueError("a part reads a tensor's value in Python: remove its capturable = True") from error
-        return self.replays[key]
+
+def _signature(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    return tuple((len(tensor), tensor.dtype) for tensor in tensors)

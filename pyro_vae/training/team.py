@@ -19,6 +19,8 @@ def choose_device(requested: str | torch.device | None, model: torch.nn.Module) 
         device = torch.device(requested)
         if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            if device.index >= (count := torch.cuda.device_count()):
+                raise RuntimeError(f"each process needs a GPU, and this machine has {count}: start fewer, or use 'cpu'")
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise ValueError(f"device={requested!r} is not available: {str(error).splitlines()[0]}") from None
