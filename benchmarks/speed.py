@@ -17,7 +17,7 @@ from pyro_vae import VAE, datasets
 from pyro_vae.kernels import has_bf16
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["steps", "evaluate", "quality"], help="steps, evaluate, quality")
+parser.add_argument("parts", nargs="*", default=["steps", "evaluate", "quality"], help="%(default)s and recipe")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
 args = parser.parse_args()
@@ -34,15 +34,21 @@ PRECISIONS = {"pyro_vae": "auto"} | ({"pyro_vae, float32": "float32"} if BF16 el
 
 # A process of its own, so that every lazy import and the capture of the step count in the time.
 WHOLE_FIT = """
-import json, sys, time, pyro
+import functools, json, time, pyro, torch
 from pyro_vae import VAE, datasets
 train, test = datasets.mnist()
-pyro.set_rng_seed(int(sys.argv[1]))
-vae = VAE(prior="maf")
+pyro.set_rng_seed({seed})
+vae = VAE(prior="maf", {model})
 start = time.perf_counter()
-vae.fit(train, epochs=int(sys.argv[2]), precision=sys.argv[3], device=sys.argv[4], progress=False)
-print(json.dumps([time.perf_counter() - start, -vae.evaluate(test, samples=10).elbo]))
+vae.fit(train, device={device!r}, progress=False, {training})
+print(json.dumps([time.perf_counter() - start, -vae.evaluate(test, samples=10).elbo, vae.history.train_loss[-1]]))
 """
+
+
+def whole_fit(seed: int, model: str, training: str) -> list[float]:
+    """The seconds, test −ELBO and training loss, given the arguments of `VAE` and of `fit` as code."""
+    code = WHOLE_FIT.format(seed=seed, model=model, training=training, device=args.device)
+    return json.loads(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout)
 
 
 def ours(x: torch.Tensor, prior: str, setup: tuple, precision: str) -> Callable[[], float]:
@@ -78,7 +84,9 @@ def steps() -> None:
         ("The same networks with a normal prior", "normal", LARGE, 50),
         ("784-400-20 at batch 128", "normal", SMALL, 400),
     ]:
-        x = train.x[: count * setup[2]]
+        x = train.x[
+            : max(count, 200 * (args.device == "cuda")) * setup[2]
+        ]  # a GPU needs more steps for a steady figure
         contenders = {name: ours(x, prior, setup, precision) for name, precision in PRECISIONS.items()}
         if prior == "maf":
             contenders["yardstick"] = theirs(peers.yardstick, x, setup)
@@ -106,14 +114,13 @@ def evaluate() -> None:
 def quality() -> None:
     losses: dict[str, list[float]] = {precision: [] for precision in PRECISIONS.values()}
 
-    def whole_fit(precision: str) -> float:
-        command = [sys.executable, "-c", WHOLE_FIT, str(len(losses[precision])), str(EPOCHS), precision, args.device]
-        time, loss = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    def timed(precision: str) -> float:
+        time, loss, _ = whole_fit(len(losses[precision]), "", f"epochs={EPOCHS}, {precision=}")
         losses[precision].append(loss)
         return time
 
     epoch = peers.yardstick(train.x.to(DEVICE), *LARGE)
-    contenders = {name: partial(whole_fit, precision) for name, precision in PRECISIONS.items()}
+    contenders = {name: partial(timed, precision) for name, precision in PRECISIONS.items()}
     contenders["yardstick (50 times one epoch)"] = lambda: 50 * seconds(epoch)
     table(
         f"A whole fit of {EPOCHS} epochs, towards a test −ELBO of {TARGET}",
@@ -125,6 +132,15 @@ def quality() -> None:
         print(f"precision={precision!r}: test −ELBO {spread(values)}, {verdict}")
 
 
+def recipe() -> None:
+    """The example's flow-prior recipe, with no validation or recording. On a CPU it takes a quarter of an hour."""
+    hidden, latent, batch = LARGE
+    adam = "functools.partial(torch.optim.Adam, lr=1e-3, fused=True)"
+    model = f"{latent=}, net=('mlp', dict({hidden=}))"
+    time, _, loss = whole_fit(0, model, f"epochs=96, batch_size={batch}, precision='float32', optimizer={adam}")
+    print(f"The 96 epochs of flow-prior: {time:.1f} seconds, to a training loss of {loss:.2f}\n")
+
+
 header("numpyro", "jax", "pythae", device=DEVICE)
 for part in args.parts:
-    {"steps": steps, "evaluate": evaluate, "quality": quality}[part]()
+    {"steps": steps, "evaluate": evaluate, "quality": quality, "recipe": recipe}[part]()

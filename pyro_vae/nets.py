@@ -127,7 +127,8 @@ class Convolution(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.bias is not None
-        x = x.contiguous(memory_format=torch.channels_last)
+        if x.dtype == torch.bfloat16 or not x.is_cuda:  # cuDNN's float32 kernels are faster with channels first
+            x = x.contiguous(memory_format=torch.channels_last)
         return self._conv_forward(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
 
 
