@@ -12,6 +12,7 @@ from torch.distributions import Bernoulli, Independent, Normal, StudentT
 from torch.testing import assert_close
 
 from pyro_vae import VAE
+from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
 from pyro_vae.training import plan
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +27,13 @@ SMALL = {
     "resmlp": {"width": 16, "blocks": 1},
     "conv": {"channels": 2, "width": 8},
 }
+EVERY_PART = [
+    *({"prior": name} for name in PRIORS),
+    *({"encoder": name, "prior": "vamp"} for name in ENCODERS),
+    *({"decoder": name, "missing": True} for name in DECODERS),
+    {"net": "conv", "shape": (2, 9, 17)},
+    {"prior": "maf", "latent": 1},
+]
 
 
 def tiny(prior="normal", encoder="diagonal", decoder="bernoulli", net="resmlp", **settings):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from helpers import (
+    EVERY_PART,
     OwnEncoder,
     Student,
     captured_and_plain,
@@ -57,14 +58,7 @@ def test_training_on_cuda_gives_a_model_that_the_cpu_agrees_with(parts, tmp_path
     assert vae.evaluate(x).elbo == pytest.approx(loaded.evaluate(x).elbo, rel=0.01)
 
 
-@pytest.mark.parametrize(
-    "parts",
-    [{"prior": name} for name in PRIORS]
-    + [{"encoder": name, "prior": "vamp"} for name in ENCODERS]
-    + [{"decoder": name, "missing": True} for name in DECODERS]
-    + [{"net": "conv", "shape": (2, 9, 17)}, {"prior": "maf", "latent": 1}],
-    ids=str,
-)
+@pytest.mark.parametrize("parts", EVERY_PART, ids=str)
 def test_a_graph_equals_the_plain_step(parts, replays, monkeypatch):
     vae = tiny(**parts)
     x = rows(56, vae.shape, parts.get("decoder", "bernoulli"))

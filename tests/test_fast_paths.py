@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import OwnEncoder, Student, captured_and_plain, fit, repeatably, rows, shake, tiny
+from helpers import EVERY_PART, OwnEncoder, Student, captured_and_plain, fit, repeatably, rows, shake, tiny
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,14 +27,7 @@ def settle(vae, x, **options):
     return plan.settle(Request(**options), vae, evaluation.rows_of(vae, x), False)
 
 
-@pytest.mark.parametrize(
-    "parts",
-    [{"prior": name} for name in PRIORS]
-    + [{"encoder": name, "prior": "vamp"} for name in ENCODERS]
-    + [{"decoder": name, "missing": True} for name in DECODERS]
-    + [{"net": "conv", "shape": (2, 9, 17)}, {"prior": "maf", "latent": 1}],
-    ids=str,
-)
+@pytest.mark.parametrize("parts", EVERY_PART, ids=str)
 def test_replay_equals_the_plain_step(parts, monkeypatch):
     vae = tiny(**parts)
     x = rows(56, vae.shape, parts.get("decoder", "bernoulli"))
