@@ -79,14 +79,13 @@ def table(title: str, unit: str, results: dict[str, list[float]]) -> None:
 
 
 def steps() -> None:
+    large_steps = 50 if args.device == "cpu" else 200  # a GPU needs more for a steady figure
     for title, prior, setup, count in [
-        ("The flow-prior architecture", "maf", LARGE, 50),
-        ("The same networks with a normal prior", "normal", LARGE, 50),
+        ("The flow-prior architecture", "maf", LARGE, large_steps),
+        ("The same networks with a normal prior", "normal", LARGE, large_steps),
         ("784-400-20 at batch 128", "normal", SMALL, 400),
     ]:
-        x = train.x[
-            : max(count, 200 * (args.device == "cuda")) * setup[2]
-        ]  # a GPU needs more steps for a steady figure
+        x = train.x[: count * setup[2]]
         contenders = {name: ours(x, prior, setup, precision) for name, precision in PRECISIONS.items()}
         if prior == "maf":
             contenders["yardstick"] = theirs(peers.yardstick, x, setup)

@@ -77,6 +77,14 @@ def repeatably(function, *arguments, **options):
     return function(*arguments, **options)
 
 
+def stop_at(epoch):
+    def stop(vae, history):
+        if len(history) == epoch:
+            raise KeyboardInterrupt
+
+    return stop
+
+
 def captured_and_plain(vae, data, monkeypatch, rtol=1e-4, **options):
     """Train twins both ways. Plain SGD does not magnify rounding, as Adam does where a gradient is near zero."""
     results = []

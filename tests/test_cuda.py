@@ -19,6 +19,7 @@ from helpers import (
     rows,
     same_weights,
     shake,
+    stop_at,
     tiny,
     torchrun,
 )
@@ -173,15 +174,11 @@ def test_a_step_never_waits_and_skips_what_is_not_finite(optimizer, digits, repl
 
 
 def test_resuming_is_exact(replays, tmp_path):
-    def stop(vae, history):
-        if len(history) == 2:
-            raise KeyboardInterrupt
-
     whole, stopped, resumed = (repeatably(tiny, "maf") for _ in range(3))
     options = {"epochs": 5, "batch_size": 8, "val": 0.1}
     repeatably(fit, whole, rows(), **options)
     with pytest.raises(KeyboardInterrupt):
-        repeatably(fit, stopped, rows(), run_dir=tmp_path, callbacks=stop, **options)
+        repeatably(fit, stopped, rows(), run_dir=tmp_path, callbacks=stop_at(2), **options)
     fit(resumed, rows(), run_dir=tmp_path, resume=True, **options)
     assert replays and same_weights(resumed, whole)
 

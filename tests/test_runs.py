@@ -9,7 +9,7 @@ import signal
 
 import pytest
 import torch
-from helpers import fit, python, repeatably, rows, same_weights, tiny
+from helpers import fit, python, repeatably, rows, same_weights, stop_at, tiny
 from torch.utils.data import DataLoader
 
 from pyro_vae import VAE
@@ -93,14 +93,6 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="No space left"):
         history = fit(tiny(), rows(), epochs=3, run_dir=tmp_path, callbacks=fill)
     assert len(history) == 3 and contents(tmp_path) == good
-
-
-def stop_at(epoch):
-    def stop(vae, history):
-        if len(history) == epoch:
-            raise KeyboardInterrupt
-
-    return stop
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ class Step(SVI):
             with torch.no_grad():  # in torch 2.9 the zeros of an unused weight require a gradient
                 if x.is_cuda:  # one launch for all
                     torch._foreach_copy_(self.grads, [grad.contiguous() for grad in grads])
-                else:
+                else:  # one by one, so that a replay can merge each copy with the cast before it
                     for slot, grad in zip(self.grads, grads, strict=True):
                         slot.copy_(grad)
         count = torch.full_like(loss.kl, x.shape[0])
