@@ -5,16 +5,19 @@ import csv
 import errno
 import json
 import os
+import shutil
 import signal
 
 import pytest
 import torch
-from helpers import fit, python, repeatably, rows, same_weights, stop_at, tiny
+from helpers import ROOT, fit, python, repeatably, rows, same_weights, stop_at, tiny
+from kept_runs import RUNS
 from torch.utils.data import DataLoader
 
 from pyro_vae import VAE
 
 SHAPE = (1, 6, 6)
+KEPT = sorted(ROOT.glob("tests/saved/format-*/runs/*.json"))
 
 
 def contents(folder):
@@ -168,3 +171,19 @@ def test_kill_in_the_middle_of_writes(tmp_path):
     table = csv.DictReader((tmp_path / "run" / "metrics.csv").read_text().splitlines())
     assert [float(row["train_loss"]) for row in table] == history.train_loss
     assert not list(tmp_path.rglob("*.partial")) and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("kept", KEPT, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
+def test_stopped_runs_of_earlier_releases_resume(kept, tmp_path):
+    folder = shutil.copytree(kept.with_suffix(""), tmp_path / kept.stem)
+    call, stopped = RUNS[kept.stem]
+    ending = json.loads(kept.read_text())
+    vae, data, options = call()
+    with pytest.raises(KeyboardInterrupt):  # so that it also goes on from a checkpoint of today's format
+        vae.fit(data, run_dir=folder, resume=True, callbacks=stop_at(stopped + 1), progress=False, **options)
+    vae, data, options = call()
+    history = vae.fit(data, run_dir=folder, resume=True, progress=False, **options)
+    assert history.run_dir == folder and same_weights(VAE.load(folder / "model.safetensors"), vae)
+    for name, losses in ending.items():  # another processor rounds otherwise, and the runs then drift apart
+        assert getattr(history, name)[: stopped + 4] == pytest.approx(losses[: stopped + 4], abs=1e-3)
+    assert min(history.val_loss) == pytest.approx(min(ending["val_loss"]), abs=0.1)

@@ -1,0 +1,37 @@
+"""Save each run of `tests/kept_runs.py` in the present format, stopped halfway, with how it would have ended.
+
+Run it from the repository's root after adding a format. It never replaces a kept run.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from pyro_vae.storage import FORMAT
+
+sys.path.insert(0, "tests")
+from helpers import stop_at
+from kept_runs import RUNS
+
+for name, (call, epoch) in RUNS.items():
+    kept = Path(f"tests/saved/format-{FORMAT}/runs/{name}")
+    if kept.exists():
+        continue
+    torch.manual_seed(0)
+    vae, data, options = call()
+    with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
+        try:
+            vae.fit(data, run_dir=Path(folder, name), callbacks=stop_at(epoch), progress=False, **options)
+        finally:
+            shutil.copytree(Path(folder, name), kept, ignore=shutil.ignore_patterns("*.png", ".lock"))
+    torch.manual_seed(0)
+    vae, data, options = call()
+    history = vae.fit(data, progress=False, **options)
+    ending = {"train_loss": history.train_loss, "val_loss": history.val_loss}
+    kept.with_suffix(".json").write_text(json.dumps(ending) + "\n")
+    print(f"{name}: stopped after {epoch} of {len(history)} epochs")
