@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from pyro_vae.kernels import has_bf16
+from pyro_vae.backends.kernels import has_bf16
 from pyro_vae.runtime import CPU
 
 

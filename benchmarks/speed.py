@@ -14,7 +14,7 @@ import torch
 from common import header, interleave, ratios, seconds, spread
 
 from pyro_vae import VAE, datasets
-from pyro_vae.kernels import has_bf16
+from pyro_vae.backends.kernels import has_bf16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["steps", "evaluate", "quality"], help="%(default)s and recipe")

@@ -6,8 +6,8 @@ from torch.distributions import Distribution as _Distribution
 _validating = _Distribution._validate_args
 
 from . import datasets, export, plot, testing  # noqa: E402
+from .inference.report import Report  # noqa: E402
 from .registry import register_decoder, register_encoder, register_net, register_prior  # noqa: E402
-from .report import Report  # noqa: E402
 from .training import History  # noqa: E402
 from .vae import VAE  # noqa: E402
 

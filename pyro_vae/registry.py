@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
-from .storage import pack
+from .files.storage import pack
 
 Factory: TypeAlias = Callable[..., nn.Module]
 Spec: TypeAlias = str | tuple[str | Factory, Mapping[str, Any]] | Factory | nn.Module

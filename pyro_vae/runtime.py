@@ -62,7 +62,7 @@ def mode(module: nn.Module, training: bool) -> Iterator[None]:
 @contextmanager
 def running(module: nn.Module, *, training: bool = False, bf16: bool = False) -> Iterator[None]:
     """The setting in which every verb runs, whatever the caller's gradient mode or autocast."""
-    device = like(module).device.type
+    device = first_tensor(module).device.type
     # glibc hands back to the system, and then faults in again, any block larger than the largest that it
     # has seen freed, up to 32 MB. Freeing one such block, never touched, saves a fifth of a step's time.
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device=CPU)
@@ -81,7 +81,7 @@ def running(module: nn.Module, *, training: bool = False, bf16: bool = False) ->
         yield
 
 
-def like(module: nn.Module) -> Tensor:
+def first_tensor(module: nn.Module) -> Tensor:
     """A floating tensor with the module's device and dtype."""
     tensors = chain(module.parameters(), module.buffers())
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))

@@ -16,11 +16,11 @@ from pyro.distributions import MultivariateStudentT
 from torch import Size, Tensor, nn
 from torch.distributions import Distribution, Independent
 
-from . import parts
-from .data.layout import bounds
+from .data.schema import bounds
 from .distributions import support
+from .parts import contract as parts
 from .registry import Spec
-from .runtime import like, seeded, unvalidated
+from .runtime import first_tensor, seeded, unvalidated
 from .vae import VAE
 
 __all__ = ["check_decoder", "check_encoder", "check_prior"]
@@ -96,7 +96,7 @@ def _require(condition: Any, message: str) -> None:
 def _distribution(vae: VAE, kind: str, given: Tensor) -> Distribution:
     if kind == "prior":
         return vae.prior()
-    given, width = given.to(like(vae)), vae.classes or vae.context
+    given, width = given.to(first_tensor(vae)), vae.classes or vae.context
     leading = given.shape[: -1 if kind == "decoder" else -len(vae.shape)]
     y = given.new_ones(*leading, width) if width else None
     return parts.call(vae.get_submodule(kind), given, y, given.dtype)

@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from . import evaluation, parts, saving, training
-from .data import Batch, Layout
+from . import training
+from .data import Batch, Schema
 from .distributions import observed, to_pyro
+from .files.storage import PathLike
+from .inference import evaluation
+from .inference.report import Report
 from .limits import allowance, integer, sizes
+from .parts import contract as parts
 from .registry import Spec
-from .report import Report
-from .runtime import in_verb, like
-from .storage import PathLike
+from .runs import saving
+from .runtime import first_tensor, in_verb
 from .training import History
 
 
@@ -43,7 +46,7 @@ class VAE(nn.Module):
 
     Example:
         ```python
-        from pyro_vae import VAE
+        from . import VAE
 
         vae = VAE(prior=("maf", {"transforms": 5}), latent=16)
         z = vae.prior().sample((4,))
@@ -80,15 +83,15 @@ class VAE(nn.Module):
             "context": self.context,
             "missing": self.missing,
         }
-        self._layout = Layout(**settings)
+        self._schema = Schema(**settings)
 
         specs = {"prior": prior, "encoder": encoder, "decoder": decoder, "net": net}
-        built, described = parts.build(specs, latent, self._layout)
+        built, described = parts.build(specs, latent, self._schema)
         self.prior, self.encoder, self.decoder = built["prior"], built["encoder"], built["decoder"]
         self.latent: int = described["latent"]
         self.history = History()  #: that of the latest `fit`, even an interrupted one
         self._arguments: dict[str, Any] = described | settings
-        self._width = parts.check(self, self.latent, self._layout)
+        self._width = parts.check(self, self.latent, self._schema)
         self._name = _unique_name()
 
     def model(self, x: Tensor | None = None, y: Tensor | None = None, *, n: int = 1) -> Tensor:
@@ -165,7 +168,7 @@ class VAE(nn.Module):
         """Set the parts' scales and starting values from training rows. A new model's first `fit` does."""
         rows = evaluation.rows_of(self, data).check()
         self._initialize(rows.sample(max(256, rows.block)), parts.KINDS)
-        self._remember(rows.layout.columns)
+        self._remember(rows.schema.columns)
         return self
 
     def evaluate(self, data: Any, samples: int = 100) -> Report:
@@ -206,10 +209,10 @@ class VAE(nn.Module):
         """A copy with a fresh prior, which `fit(data, only="prior")` then trains."""
         twin = copy.deepcopy(self)
         with allowance():
-            module, twin._arguments["prior"] = parts.build_prior(prior, self.latent, self._layout, twin.encoder)
-        twin.prior = parts.adopt(module.to(like(self)).train(self.training))
+            module, twin._arguments["prior"] = parts.build_prior(prior, self.latent, self._schema, twin.encoder)
+        twin.prior = parts.adopt(module.to(first_tensor(self)).train(self.training))
         twin.history = History()
-        twin._width = parts.check(twin, self.latent, self._layout)
+        twin._width = parts.check(twin, self.latent, self._schema)
         return twin
 
     def save(self, path: PathLike) -> Path:
@@ -224,17 +227,17 @@ class VAE(nn.Module):
     @property
     def columns(self) -> list[str] | None:
         """The columns of the DataFrame that the model was fitted on, in the order of its results."""
-        return self._layout.columns.get("x")
+        return self._schema.columns.get("x")
 
     def _enter(self, x: Tensor | None, y: Tensor | None, n: int) -> tuple[Tensor | None, Tensor | None, int]:
         """The arguments of `model` and `guide` as the parts take them, and the number of rows."""
         if x is not None:
-            x = self._layout.rows(x)
+            x = self._schema.rows(x)
             n = x.shape[0]
         if in_verb.get():  # the verb has checked y, and trains without the parameter store
             return x, self._vector(y), n
         self._register()
-        if not self._layout.conditional:
+        if not self._schema.conditional:
             return x, None, n
         if x is None and n == 1 and y is not None:
             n = max(1, torch.as_tensor(y).numel() // (self.context or 1))
@@ -250,21 +253,21 @@ class VAE(nn.Module):
         """Labels as one-hot vectors, and contexts as they are."""
         if y is None or not self.classes:
             return y
-        return (y[..., None] == torch.arange(self.classes, device=y.device)).to(like(self).dtype)
+        return (y[..., None] == torch.arange(self.classes, device=y.device)).to(first_tensor(self).dtype)
 
     def _encode(self, x: Tensor, y: Tensor | None) -> Distribution:
-        return parts.call(self.encoder, x, y, like(self).dtype)
+        return parts.call(self.encoder, x, y, first_tensor(self).dtype)
 
     def _decode(self, z: Tensor, y: Tensor | None) -> Distribution:
         return parts.call(self.decoder, z, None if y is None else y.expand(*z.shape[:-1], -1), z.dtype)
 
     def _initialize(self, sample: Batch, kinds: Iterable[str]) -> None:
-        x, y = sample.to(like(self).device)
+        x, y = sample.to(first_tensor(self).device)
         for kind in reversed(list(kinds)):  # the prior comes last, since it may use the encoder
-            parts.initialize(self.get_submodule(kind), Batch(x, self._vector(y)), like(self).dtype)
+            parts.initialize(self.get_submodule(kind), Batch(x, self._vector(y)), first_tensor(self).dtype)
 
     def _remember(self, columns: Mapping[str, list[str]]) -> None:
-        self._layout = replace(self._layout, columns=dict(columns))
+        self._schema = replace(self._schema, columns=dict(columns))
 
     def __getstate__(self) -> dict[str, Any]:
         for parameter in self.parameters():  # Pyro's weak reference cannot be pickled; it sets it again

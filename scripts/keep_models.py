@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from pyro_vae import storage
+from pyro_vae.files import storage
 
 sys.path.insert(0, "tests")
 from helpers import fit, rows, tiny

@@ -28,12 +28,13 @@ from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from pyro_vae import VAE, datasets, evaluation, plot, testing
+from pyro_vae import VAE, datasets, plot, testing
+from pyro_vae.inference import evaluation
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
 from pyro_vae.runtime import running
 from pyro_vae.training import Request, plan
 from pyro_vae.training.loop import Trainer
-from pyro_vae.training.team import Team
+from pyro_vae.training.processes import Processes
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Synchronization debug mode")]
 KINDS = {"prior": PRIORS, "encoder": ENCODERS, "decoder": DECODERS}
@@ -153,7 +154,7 @@ def test_graphs_follow_a_callback_and_survive_a_result_that_is_kept(replays, mon
 @pytest.mark.parametrize("optimizer", [None, lambda p: torch.optim.Adam(p, fused=True)], ids=["default", "fused"])
 def test_a_step_never_waits_and_skips_what_is_not_finite(optimizer, digits, replays):
     vae, request = VAE("maf").cuda(), Request(optimizer=optimizer)
-    trainer = Trainer(vae, evaluation.rows_of(vae, digits), None, request, Team(torch.device("cuda", 0)), 0)
+    trainer = Trainer(vae, evaluation.rows_of(vae, digits), None, request, Processes(torch.device("cuda", 0)), 0)
     trainer.start(None, None)
     step, batches = trainer.step, list(trainer.rows.epoch(256, 0, slice(None)))
     step.attach()

@@ -15,7 +15,8 @@ from scipy import sparse
 from torch.testing import assert_close
 from torch.utils import data as td
 
-from pyro_vae import VAE, datasets, evaluation
+from pyro_vae import VAE, datasets
+from pyro_vae.inference import evaluation
 
 X = rows(50)
 

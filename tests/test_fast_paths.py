@@ -11,20 +11,23 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyro_vae import VAE, evaluation, flows, kernels, priors
+from pyro_vae import VAE, priors
+from pyro_vae.backends import kernels
+from pyro_vae.backends.branches import Branches
+from pyro_vae.backends.capture import record
 from pyro_vae.data import Batch
+from pyro_vae.distributions import flows
+from pyro_vae.inference import evaluation
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
-from pyro_vae.runtime import CPU, like, running
+from pyro_vae.runtime import CPU, first_tensor, running
 from pyro_vae.training import Request, plan
-from pyro_vae.training.branches import Branches
-from pyro_vae.training.capture import record
 from pyro_vae.training.optimizer import AdamW
+from pyro_vae.training.processes import Processes
 from pyro_vae.training.step import Step
-from pyro_vae.training.team import Team
 
 
-def settle(vae, x, **options):
-    return plan.settle(Request(**options), vae, evaluation.rows_of(vae, x), False)
+def make_plan(vae, x, **options):
+    return plan.make_plan(Request(**options), vae, evaluation.rows_of(vae, x), False)
 
 
 @pytest.mark.parametrize("parts", EVERY_PART, ids=str)
@@ -32,7 +35,7 @@ def test_replay_equals_the_plain_step(parts, monkeypatch):
     vae = tiny(**parts)
     x = rows(56, vae.shape, parts.get("decoder", "bernoulli"))
     x[::4, 0] = torch.nan if vae.missing else 0
-    assert settle(vae, x).captured
+    assert make_plan(vae, x).captured
     captured_and_plain(shake(vae.initialize(x), 0.05), x, monkeypatch, warmup=1.5)
 
 
@@ -69,7 +72,7 @@ def test_replay_of_a_users_layers(layer, monkeypatch):
     prior = Student(2)
     encoder.capturable = prior.capturable = True
     vae = tiny(prior, encoder)
-    assert settle(vae, rows()).captured
+    assert make_plan(vae, rows()).captured
     captured_and_plain(vae, rows(48), monkeypatch)
 
 
@@ -101,7 +104,7 @@ def test_python_state_is_not_captured(monkeypatch):
     hooked = tiny()
     hooked.decoder.net.register_forward_hook(lambda *_: None)
     for other in (hooked, tiny(Student), tiny(net=lambda a, b: torch.nn.Linear(a[0], b[0]))):
-        assert not settle(other, rows()).captured
+        assert not make_plan(other, rows()).captured
 
 
 def test_a_false_claim_to_be_capturable_is_an_error(monkeypatch):
@@ -196,7 +199,7 @@ def test_the_lean_inverse_has_zukos_gradient_and_keeps_little(monkeypatch):
     monkeypatch.setattr(flows, "with_lean_inverse", lambda transform: transform)
     expected, full = measure()
     assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert lean < full / 4 and not settle(vae, rows()).captured
+    assert lean < full / 4 and not make_plan(vae, rows()).captured
 
 
 @pytest.mark.parametrize("size", [0.02, 1.0])
@@ -212,7 +215,7 @@ def test_a_full_posterior_scores_many_points_as_float64_does(size):
 
 def test_the_optimizer_equals_torchs_with_clipping_and_a_skip():
     vae = tiny()
-    twin, chosen = copy.deepcopy(vae), settle(vae, rows(), epochs=10)
+    twin, chosen = copy.deepcopy(vae), make_plan(vae, rows(), epochs=10)
     grads = [torch.zeros_like(p) for p in vae.parameters()]
     ours = AdamW(vae, list(vae.parameters()), grads, chosen)
     groups = [{"params": [p], "weight_decay": chosen.weight_decay * (p.ndim > 1)} for p in twin.parameters()]
@@ -239,7 +242,7 @@ def test_bf16_stays_inside_the_built_in_networks(digits, monkeypatch):
     fit(vae, digits.x[:128], val=0.1, epochs=1)
     assert seen["inside"] == {(True, torch.bfloat16), (False, torch.float32)}
     assert seen["own"] == seen["result"] == {(True, torch.float32), (False, torch.float32)}
-    assert not settle(vae, digits.x, precision="float32").bf16
+    assert not make_plan(vae, digits.x, precision="float32").bf16
 
 
 def test_evaluation_ignores_the_callers_autocast():
@@ -273,7 +276,7 @@ def test_a_step_runs_on_the_meta_device(parts):
     batch = Batch(torch.ones(8, *vae.shape), torch.zeros(8) if vae.classes else None)
     counted = evaluation.rows_of(vae, batch)
     vae.to("meta")
-    step = Step(vae, plan.settle(Request(), vae, counted, False), Request(), Team(CPU))
+    step = Step(vae, plan.make_plan(Request(), vae, counted, False), Request(), Processes(CPU))
     with running(vae, training=True, bf16=True), Operations() as operations:
-        step.step(batch.to(like(vae).device), 0)
+        step.step(batch.to(first_tensor(vae).device), 0)
     assert operations.names.count("_fused_adamw_.default") == 2 and step.totals.is_meta

@@ -12,7 +12,9 @@ from torch import nn
 from torch.distributions import Independent, MultivariateNormal, Normal
 from torch.testing import assert_close
 
-from pyro_vae import VAE, evaluation, likelihoods
+from pyro_vae import VAE
+from pyro_vae.distributions import likelihoods
+from pyro_vae.inference import evaluation
 from pyro_vae.registry import PRIORS
 from pyro_vae.training.objectives import Objective
 

@@ -11,7 +11,8 @@ from helpers import repeatably, rows, same_weights, shake, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyro_vae import VAE, registry, storage
+from pyro_vae import VAE, registry
+from pyro_vae.files import storage
 
 KEPT = sorted((Path(__file__).parent / "saved").glob("format-*/*.safetensors"))
 

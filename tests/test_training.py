@@ -12,7 +12,8 @@ import torch
 from helpers import OwnEncoder, Student, fit, python, repeatably, rows, same_weights, tiny
 from torch import nn
 
-from pyro_vae import VAE, evaluation
+from pyro_vae import VAE
+from pyro_vae.inference import evaluation
 from pyro_vae.training import Request, plan
 
 
@@ -58,7 +59,7 @@ def test_a_small_table_is_learned_and_not_memorised():
 def test_a_million_rows_get_few_epochs():
     vae = tiny()
     many = evaluation.rows_of(vae, torch.zeros(1, 6).expand(10**6, 6))
-    assert plan.settle(Request(), vae, many, False).epochs <= 5
+    assert plan.make_plan(Request(), vae, many, False).epochs <= 5
 
 
 @pytest.mark.parametrize(

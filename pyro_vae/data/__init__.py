@@ -1,7 +1,7 @@
 """From whatever holds a user's rows to checked batches of tensors."""
 
-from .layout import Batch, Layout
 from .opening import open_rows
 from .rows import Arrays, Rows, Selection
+from .schema import Batch, Schema
 
-__all__ = ["Arrays", "Batch", "Layout", "Rows", "Selection", "open_rows"]
+__all__ = ["Arrays", "Batch", "Rows", "Schema", "Selection", "open_rows"]

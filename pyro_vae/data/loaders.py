@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..runtime import CPU, seeded
 from .containers import as_array, take
-from .layout import Batch, Layout
 from .rows import Indexed, Rows
+from .schema import Batch, Schema
 
 
 class Items(Indexed):
@@ -22,8 +22,8 @@ class Items(Indexed):
 
     recheck = True
 
-    def __init__(self, layout: Layout, dataset: Any, loader: DataLoader | None = None):
-        super().__init__(layout)
+    def __init__(self, schema: Schema, dataset: Any, loader: DataLoader | None = None):
+        super().__init__(schema)
         self.dataset, self.loader = dataset, loader
         self.index = torch.arange(len(dataset))
         self.sampler: Any = None  # the loader's batches, unless they are a plain shuffle
@@ -71,8 +71,8 @@ class Items(Indexed):
 class Stream(Rows):
     """Rows that come only one after another, from an `IterableDataset` or a loader of ready batches."""
 
-    def __init__(self, layout: Layout, source: Any):
-        super().__init__(layout)
+    def __init__(self, schema: Schema, source: Any):
+        super().__init__(schema)
         self.source = source
         self.own_batches = isinstance(source, DataLoader)
         self.batch_size = source.batch_size if self.own_batches else None
@@ -83,7 +83,7 @@ class Stream(Rows):
             source = DataLoader(source, min(self.block, 256), collate_fn=_collate, generator=torch.Generator())
         start = 0
         for collated in source:
-            if self.own_batches and not self.batch_size and self.layout.is_one_row(_shape(collated)):
+            if self.own_batches and not self.batch_size and self.schema.is_one_row(_shape(collated)):
                 collated = _collate([collated])
             batch = _unpack(self, collated)
             stop = start + len(batch.x)
@@ -104,7 +104,7 @@ class Stream(Rows):
 
     def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | None]:
         for batch in self._chunks(self.source) if self.own_batches else self._shuffled(size, seed):
-            self.layout.check(batch)
+            self.schema.check(batch)
             batch = batch.pick(share)
             yield batch if len(batch.x) else None
 
@@ -135,7 +135,7 @@ def _unpack(rows: Rows, collated: Any) -> Batch:
     x, y = (*collated, None)[:2] if isinstance(collated, (tuple, list)) else (collated, None)
     if isinstance(x, (dict, list, tuple)):
         raise TypeError(f"each item of a dataset must be an array x or a pair (x, y), not a {type(x).__name__}")
-    wanted = rows.layout.conditional and y is not None
+    wanted = rows.schema.conditional and y is not None
     return rows.batch(take(as_array(x)), take(as_array(y)) if wanted else None)
 
 

@@ -6,19 +6,19 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from ..datasets import DynamicImages
-from .layout import Layout
 from .loaders import Items, Stream
 from .rows import Arrays, Rows
+from .schema import Schema
 
 
-def open_rows(data: Any, layout: Layout) -> Rows:
+def open_rows(data: Any, schema: Schema) -> Rows:
     """The rows of any container."""
     if isinstance(data, DataLoader):
         if isinstance(data.dataset, IterableDataset) or data.batch_sampler is None:
-            return Stream(layout, data)
-        return Items(layout, data.dataset, data)
+            return Stream(schema, data)
+        return Items(schema, data.dataset, data)
     if isinstance(data, IterableDataset):
-        return Stream(layout, data)
+        return Stream(schema, data)
     if isinstance(data, Dataset):
         source: Any = data
         index = torch.arange(len(source))
@@ -26,12 +26,12 @@ def open_rows(data: Any, layout: Layout) -> Rows:
             source, index = source.dataset, torch.as_tensor(source.indices, dtype=torch.long)[index]
         # A subclass with a __getitem__ of its own may augment, so its tensors are not the data.
         if type(source).__getitem__ not in (TensorDataset.__getitem__, DynamicImages.__getitem__):
-            return Items(layout, data)
+            return Items(schema, data)
         x, y = (*source.tensors, None)[:2]
-        rows = Arrays(layout, x, y, redraw=isinstance(source, DynamicImages))
+        rows = Arrays(schema, x, y, redraw=isinstance(source, DynamicImages))
         rows.index = rows.index[index]
         return rows
-    return Arrays(layout, *data) if _is_pair(data) else Arrays(layout, data)
+    return Arrays(schema, *data) if _is_pair(data) else Arrays(schema, data)
 
 
 def _is_pair(data: Any) -> bool:

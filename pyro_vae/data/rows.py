@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..progress import Bar
 from .containers import as_array, column_names, take
-from .layout import Batch, Layout
+from .schema import Batch, Schema
 
 BLOCK = 2**22  #: how many cells are read at once where the caller has no batch size of its own
 
@@ -25,15 +25,15 @@ class Selection(NamedTuple):
 
 
 class Rows:
-    """The rows of a data set, as batches that fit `layout`."""
+    """The rows of a data set, as batches that fit `schema`."""
 
     index: Tensor | None = None  #: which of the source's rows these are; None for a stream not yet counted
     batch_size: int | None = None  #: a loader's own
     steady = False  #: whether every reading gives the same values
 
-    def __init__(self, layout: Layout):
-        self.layout = layout
-        self.block = max(1, BLOCK // math.prod(layout.shape))
+    def __init__(self, schema: Schema):
+        self.schema = schema
+        self.block = max(1, BLOCK // math.prod(schema.shape))
 
     def __len__(self) -> int:
         assert self.index is not None
@@ -62,7 +62,7 @@ class Rows:
         count = 0
         with Bar(None if self.index is None else len(self), delay=2, leave=False, unit="row") as bar:
             for batch in self.read(size):
-                self.layout.check(batch, count)
+                self.schema.check(batch, count)
                 yield batch
                 count += len(batch.x)
                 bar.update(len(batch.x))
@@ -112,8 +112,8 @@ class Rows:
         return None
 
     def batch(self, x: Tensor, y: Tensor | None) -> Batch:
-        x = self.layout.rows(x)
-        return Batch(x, self.layout.conditions(y, len(x)) if self.layout.conditional else None)
+        x = self.schema.rows(x)
+        return Batch(x, self.schema.conditions(y, len(x)) if self.schema.conditional else None)
 
 
 class Indexed(Rows):
@@ -138,24 +138,24 @@ class Indexed(Rows):
         for index in shares:
             batch = next(fetched) if len(index) else None
             if batch is not None and self.recheck:
-                self.layout.check(batch)
+                self.schema.check(batch)
             yield batch
 
 
 class Arrays(Indexed):
     """Rows of an array `x` and perhaps an array `y`. With `redraw`, `x` holds the probabilities of bits."""
 
-    def __init__(self, layout: Layout, x: Any, y: Any = None, redraw: bool = False):
-        self.given_y, y = y, y if layout.conditional else None
+    def __init__(self, schema: Schema, x: Any, y: Any = None, redraw: bool = False):
+        self.given_y, y = y, y if schema.conditional else None
         names = {key: found for key, part in {"x": x, "y": y}.items() if (found := column_names(part))}
-        super().__init__(replace(layout, columns={**names, **layout.columns}))
-        self.x = as_array(x, layout.columns.get("x"))
-        self.y = None if y is None else as_array(y, layout.columns.get("y"))
-        if not self.x.shape or layout.is_one_row(tuple(self.x.shape)):
+        super().__init__(replace(schema, columns={**names, **schema.columns}))
+        self.x = as_array(x, schema.columns.get("x"))
+        self.y = None if y is None else as_array(y, schema.columns.get("y"))
+        if not self.x.shape or schema.is_one_row(tuple(self.x.shape)):
             self.x = self.x.reshape(1, *self.x.shape)
         count = self.x.shape[0]
         if self.y is not None and self.y.shape[:1] != (count,):
-            self.y = layout.conditions(take(self.y), count)
+            self.y = schema.conditions(take(self.y), count)
         self.index, self.redraw, self.steady = torch.arange(count), redraw, not redraw
 
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
@@ -182,7 +182,7 @@ class Arrays(Indexed):
             return
         room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
         cell = take(self.x, self.index[:1]).element_size()
-        if len(self) * math.prod(self.layout.shape) * cell <= min(room, 2**33):
+        if len(self) * math.prod(self.schema.shape) * cell <= min(room, 2**33):
             y = None if self.y is None else take(self.y, self.index)
             self.x, self.y = Batch(take(self.x, self.index), y).to(device)
             self.index = torch.arange(len(self), device=device)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..storage import PathLike
+from ..files.storage import PathLike
 
 __all__ = ["DynamicImages", "Images", "fashion_mnist", "mnist"]
 

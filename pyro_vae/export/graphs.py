@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .. import storage
 from ..distributions import from_normal, mean
+from ..files import storage
 from ..limits import integer
 from ..runtime import seeded, unvalidated
 

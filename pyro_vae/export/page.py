@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import evaluation, plot, storage
+from .. import plot
 from ..data import Batch
+from ..files import storage
+from ..inference import evaluation
 from ..plot.charts import embedded
-from ..runtime import like, seeded
+from ..runtime import first_tensor, seeded
 from .graphs import graph
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ def explorer(
     if class_names is not None and len(class_names) < vae.classes:
         raise ValueError(f"class_names has {len(class_names)} names, but the model has {vae.classes} classes")
     model = graph(vae, "decoder")
-    with seeded(0, like(vae).device):
+    with seeded(0, first_tensor(vae).device):
         y = _conditions(vae, data)
         samples = vae.generate(DRAWS, y)
         with evaluation.evaluating(vae):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import evaluation
-from ..runtime import like, seeded
+from ..inference import evaluation
+from ..runtime import first_tensor, seeded
 from .picture import Picture
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ def latent(vae: "VAE", data: Any, labels: Any = None) -> Picture:
         else:
             low, high = torch.cat([z, draws]).quantile(z.new_tensor([0.002, 0.998]), 0)
             ticks = [torch.linspace(a - (b - a) / 10, b + (b - a) / 10, 200) for a, b in zip(low, high, strict=True)]
-            points = torch.stack(torch.meshgrid(*ticks, indexing="xy"), -1).to(like(vae))
+            points = torch.stack(torch.meshgrid(*ticks, indexing="xy"), -1).to(first_tensor(vae))
             density = torch.stack([prior.log_prob(row).exp() for row in points]).cpu()
             if vae.latent == 1:
                 axes.fill_between(ticks[0], density, color="0.85")

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .. import storage
+from ..files import storage
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

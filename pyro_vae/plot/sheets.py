@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import evaluation
 from ..data.containers import as_array, take
 from ..distributions import from_normal
+from ..inference import evaluation
 from ..limits import integer
-from ..runtime import like, seeded
+from ..runtime import first_tensor, seeded
 from . import charts
 from .picture import Picture
 
@@ -100,7 +100,7 @@ def manifold(vae: "VAE", size: int = 20, *, y: Any = None, limits: Limits = None
 
 def plane(vae: "VAE", size: int) -> Tensor:
     """The latents of `manifold`, row by row from the top."""
-    levels = ((torch.arange(size) + 0.5) / size).to(like(vae))
+    levels = ((torch.arange(size) + 0.5) / size).to(first_tensor(vae))
     with evaluation.evaluating(vae) as device, seeded(0, device):
         prior = vae.prior()
         push = from_normal(prior)

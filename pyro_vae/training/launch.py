@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import evaluation
+from ..files.storage import PathLike
+from ..inference import evaluation
+from ..runs import checkpoint, folder
 from ..runtime import seeded
-from ..storage import PathLike
-from . import checkpoint, folder
 from .history import History
 from .loop import Trainer
 from .plan import Request
-from .team import Team, choose_device
+from .processes import Processes, choose_device
 
 if TYPE_CHECKING:
     from ..vae import VAE
@@ -44,18 +44,18 @@ def fit(
         raise ValueError("patience needs val: the data, or the fraction of it, on which to watch the loss")
     if resume and run_dir is None:
         raise ValueError("resume=True needs the run_dir to resume")
-    team = Team(choose_device(device, vae))
+    processes = Processes(choose_device(device, vae))
 
     with ExitStack() as stack:
         # The one draw from the caller's generator. Each epoch is seeded from it, so none needs saving.
-        seed = team.number(int(torch.randint(2**62, ())))
+        seed = processes.number(int(torch.randint(2**62, ())))
         with seeded(seed):
             rows = evaluation.rows_of(vae, data).check()
             if val is not None and not isinstance(val, Real):
-                val = evaluation.rows_of(vae, val, columns=rows.layout.columns).check()
-        place = stack.enter_context(folder.claim(run_dir, resume)) if run_dir is not None and team.leads else None
-        saved = checkpoint.load(place, team) if resume else None
-        trainer = Trainer(vae.to(team.device), rows, val, request, team, saved["seed"] if saved else seed)
+                val = evaluation.rows_of(vae, val, columns=rows.schema.columns).check()
+        place = stack.enter_context(folder.claim(run_dir, resume)) if run_dir is not None and processes.leads else None
+        saved = checkpoint.load(place, processes) if resume else None
+        trainer = Trainer(vae.to(processes.device), rows, val, request, processes, saved["seed"] if saved else seed)
         stack.callback(vae.zero_grad)
         if saved:
             checkpoint.compare(saved["config"], trainer.config)

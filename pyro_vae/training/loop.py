@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import evaluation, parts, saving
 from ..data import Rows
+from ..inference import evaluation
+from ..parts import contract as parts
 from ..progress import Bar
-from ..runtime import like, mode, running, seeded, uninterrupted
-from . import checkpoint, folder
+from ..runs import checkpoint, folder, saving
+from ..runs.recorder import Recorder
+from ..runtime import first_tensor, mode, running, seeded, uninterrupted
 from .history import History
 from .objectives import posterior_draws
-from .plan import Request, settle
-from .recorder import Recorder
+from .plan import Request, make_plan
+from .processes import Processes
 from .step import Step
-from .team import Team
 
 if TYPE_CHECKING:
     from ..vae import VAE
@@ -34,8 +35,10 @@ DIVERGED = 20  #: this many skipped steps in a row end a run
 class Trainer:
     """Carries out one run. All of its randomness follows from `seed`."""
 
-    def __init__(self, vae: "VAE", rows: Rows, val: Rows | Real | None, request: Request, team: Team, seed: int):
-        self.vae, self.team, self.seed, self.device = vae, team, seed, team.device
+    def __init__(
+        self, vae: "VAE", rows: Rows, val: Rows | Real | None, request: Request, processes: Processes, seed: int
+    ):
+        self.vae, self.processes, self.seed, self.device = vae, processes, seed, processes.device
         self.history = History()
         self.recorder: Recorder | None = None
         self.best: dict[str, Any] | None = None  # the epoch, loss and weights that early stopping would keep
@@ -50,10 +53,10 @@ class Trainer:
                 rows, self.watched = rows.split(min(500, max(4, round(0.12 * len(rows)))))
             self.rows, self.val = rows, self.watched if val is None else val
             self.sample = rows.sample(max(256, rows.block))
-            self.plan = settle(request, vae, rows, stops)
-        self.step = Step(vae, self.plan, request, team)
+            self.plan = make_plan(request, vae, rows, stops)
+        self.step = Step(vae, self.plan, request, processes)
         self.config = {
-            "model": {**vae._arguments, "dtype": str(like(vae).dtype), "columns": rows.layout.columns},
+            "model": {**vae._arguments, "dtype": str(first_tensor(vae).dtype), "columns": rows.schema.columns},
             "data": {
                 "rows": len(rows),
                 "val_rows": 0 if self.val is None else len(self.val),
@@ -64,7 +67,7 @@ class Trainer:
             "training": {**asdict(self.plan), "precision": request.precision},
             "optimizer": self.step.optim.describe(),
             "device": str(self.device),
-            "processes": team.size,
+            "processes": processes.size,
             "torch": str(torch.__version__),
         }
 
@@ -83,10 +86,10 @@ class Trainer:
         with seeded(self.seed, self.device):
             if not saved:
                 vae._initialize(self.sample, [kind for kind in trained if parts.is_new(vae.get_submodule(kind))])
-                self.team.follow(vae.state_dict().values())
+                self.processes.follow(vae.state_dict().values())
             for kind in trained:
                 parts.mark(vae.get_submodule(kind), new=False)
-            vae._remember(self.rows.layout.columns)
+            vae._remember(self.rows.schema.columns)
             vae.history, history.run_dir = history, place
         with seeded(self.seed, self.device):
             self.sources = posterior_draws(vae, self.rows, self.plan.epochs) if self.plan.only else [self.rows]
@@ -101,13 +104,15 @@ class Trainer:
         began -= history.seconds[-1] if history else 0
         total, done = plan.epochs * plan.steps, len(history) * plan.steps
         try:
-            with Bar(total, self._status, initial=done, unit="step", disable=not (progress and self.team.leads)) as bar:
+            with Bar(
+                total, self._status, initial=done, unit="step", disable=not (progress and self.processes.leads)
+            ) as bar:
                 while len(history) < plan.epochs and not self._out_of_patience():
                     bar.set_description(f"epoch {len(history) + 1}/{plan.epochs}", refresh=False)
                     self._epoch(bar, began)
-                    for callback in callbacks if self.team.leads else ():
+                    for callback in callbacks if self.processes.leads else ():
                         callback(self.vae, history)
-                    self.team.follow(self.vae.state_dict().values())
+                    self.processes.follow(self.vae.state_dict().values())
         finally:
             self.step.forget()
             if self.best is not None:
@@ -122,11 +127,11 @@ class Trainer:
         step.attach()
         taken = 0
         with (
-            seeded(order + 1 + self.team.rank, self.device),
+            seeded(order + 1 + self.processes.rank, self.device),
             running(vae, training=True, bf16=plan.bf16),
             mode(vae.encoder, not plan.only),
         ):
-            for batch in self.sources[epoch % len(self.sources)].epoch(plan.batch_size, order, self.team.share):
+            for batch in self.sources[epoch % len(self.sources)].epoch(plan.batch_size, order, self.processes.share):
                 with uninterrupted():
                     step.step(batch, epoch * plan.steps + min(taken, plan.steps - 1))
                 taken += 1
@@ -158,15 +163,15 @@ class Trainer:
             return math.nan
         draws = max(1, min(16, 512 // len(rows)))
         total = self.step.totals.new_zeros(1)
-        mine = torch.arange(len(rows))[self.team.share]
-        with seeded(self.seed + self.team.rank, self.device):
+        mine = torch.arange(len(rows))[self.processes.share]
+        with seeded(self.seed + self.processes.rank, self.device):
             if len(mine):
                 size = max(1, evaluation.capacity(self.vae) // draws)
                 table = evaluation.per_row(
                     self.vae, rows.subset(mine), lambda batch: evaluation.estimates(self.vae, batch, draws), size
                 )
                 total += float((table[:, 2] - table[:, 1]).double().sum())
-        self.team.add(total)
+        self.processes.add(total)
         return float(total) / len(rows)
 
     def _out_of_patience(self) -> bool:

@@ -10,11 +10,11 @@ from pyro.infer import ELBO
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..data import Arrays, Batch, Layout, Rows
+from ..data import Arrays, Batch, Rows, Schema
 from ..distributions import is_flow
-from ..evaluation import per_row
-from ..runtime import like, mode
-from ..tracing import Tracer
+from ..inference.evaluation import per_row
+from ..inference.tracing import Tracer
+from ..runtime import first_tensor, mode
 
 if TYPE_CHECKING:
     from ..vae import VAE
@@ -101,7 +101,7 @@ class PriorObjective(Objective):
 
     def measure(self, model: Callable, guide: Callable, *batch: Tensor | None) -> Loss:
         assert batch[0] is not None
-        likelihood, posterior, z = batch[0].to(like(self.vae)).split([1, 1, self.vae.latent], -1)
+        likelihood, posterior, z = batch[0].to(first_tensor(self.vae)).split([1, 1, self.vae.latent], -1)
         log_prior = self.vae.prior().log_prob(z).sum()
         kl = posterior.sum() - log_prior.detach()
         return Loss(-log_prior, kl - likelihood.sum(), kl)
@@ -121,4 +121,4 @@ def posterior_draws(vae: "VAE", rows: Rows, epochs: int) -> list[Rows]:
         return torch.cat(columns, -1).transpose(0, 1)
 
     table = per_row(vae, rows, draw)
-    return [Arrays(Layout((vae.latent + 2,)), table[:, k]) for k in range(count)]
+    return [Arrays(Schema((vae.latent + 2,)), table[:, k]) for k in range(count)]

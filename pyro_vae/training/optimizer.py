@@ -45,7 +45,7 @@ class AdamW(PyroOptim):
         assert plan.betas and plan.clip
         excess, skip = (norm / plan.clip).clamp_(min=1).float(), (~finite).float()
         self.count += finite
-        # Given a scale, the kernel writes every gradient back. On the CPU, looking first is no wait.
+        # UserOptimizer a scale, the kernel writes every gradient back. On the CPU, looking first is no wait.
         scale = None if excess.is_cpu and excess == 1 else excess
         for decay, columns in self.groups:
             torch._fused_adamw_(  # type: ignore[call-overload]
@@ -76,7 +76,7 @@ class AdamW(PyroOptim):
                 moment.copy_(value)
 
 
-class Given(PyroOptim):
+class UserOptimizer(PyroOptim):
     """The caller's torch optimizer, as it is. Skipping a step takes a wait for the device, except with a fused Adam."""
 
     def __init__(self, make: Callable, weights: list[nn.Parameter]):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from pyro.infer import ELBO
 
+from ..backends.kernels import has_bf16
 from ..data import Rows
-from ..kernels import has_bf16
 from ..limits import integer, number
 from ..nets import Net
-from ..runtime import like
+from ..runtime import first_tensor
 
 if TYPE_CHECKING:
     from ..vae import VAE
@@ -111,9 +111,9 @@ class Plan:
         return max(0.0, min((step + 1) / math.ceil(min(100, total / 20)), 1 - step / total))
 
 
-def settle(request: Request, vae: "VAE", rows: Rows, stops: bool) -> Plan:
+def make_plan(request: Request, vae: "VAE", rows: Rows, stops: bool) -> Plan:
     """Choose what the request leaves open. Nothing here depends on a timing."""
-    count, draws, anchor = len(rows), _draws(request.objective), like(vae)
+    count, draws, anchor = len(rows), _draws(request.objective), first_tensor(vae)
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:
         raise ValueError(f"batch_size is {request.batch_size}, but the loader's is {rows.batch_size}: give one")
     suited = min(256 if count >= SMALL else 64, max(8, 2**24 // (vae._width * draws)))

@@ -8,14 +8,14 @@ import torch
 from pyro.infer import ELBO, SVI
 from torch import Tensor
 
+from ..backends.cuda import Graph, Recording
+from ..backends.replay import Replay
 from ..data import Batch, Selection
-from ..runtime import like, mode
-from .cuda import Graph, Recording
+from ..runtime import first_tensor, mode
 from .objectives import Objective, PriorObjective, StockObjective
-from .optimizer import AdamW, Given
+from .optimizer import AdamW, UserOptimizer
 from .plan import Plan, Request
-from .replay import Replay
-from .team import Team
+from .processes import Processes
 
 if TYPE_CHECKING:
     from ..vae import VAE
@@ -30,12 +30,12 @@ class Step(SVI):
         streak: How many steps in a row have been skipped.
     """
 
-    def __init__(self, vae: "VAE", plan: Plan, request: Request, team: Team):
-        self.vae, self.plan, self.team = vae, plan, team
+    def __init__(self, vae: "VAE", plan: Plan, request: Request, processes: Processes):
+        self.vae, self.plan, self.processes = vae, plan, processes
         self.weights = self._trainable()
         if not self.weights:
             raise ValueError(f"the {plan.only or 'model'} has no weights to train")
-        anchor = like(vae)
+        anchor = first_tensor(vae)
         self.kl_weight = anchor.new_ones(())
         self.objective = (
             PriorObjective(vae, self.kl_weight)
@@ -54,7 +54,7 @@ class Step(SVI):
             for p, flat in zip(self.weights, self.gradient.split(counts), strict=True)
         ]
         given = request.optimizer
-        optimizer = AdamW(vae, self.weights, self.grads, plan) if given is None else Given(given, self.weights)
+        optimizer = AdamW(vae, self.weights, self.grads, plan) if given is None else UserOptimizer(given, self.weights)
         super().__init__(vae.model, vae.guide, optimizer, self.objective)
 
         self.totals = torch.zeros(4, device=anchor.device, dtype=torch.float32 if anchor.is_mps else torch.float64)
@@ -64,8 +64,8 @@ class Step(SVI):
         self.norms = torch.nn.ModuleList(m for m in vae.modules() if getattr(m, "track_running_stats", False))
         self.statistics = [(tensor, tensor.clone()) for tensor in self.norms.buffers()]
         # A graph leaves out an exchange between processes, and a caller's optimizer, which is Python.
-        self.whole = team.size == 1 and given is None
-        self.sizes = {len(range(size)[team.share]) for size in plan.captured_sizes()}
+        self.whole = processes.size == 1 and given is None
+        self.sizes = {len(range(size)[processes.share]) for size in plan.captured_sizes()}
         self.recordings: dict[Any, Replay | Recording] = {}
         self.graphs: dict[Any, Graph] = {}
         self.frozen: list[Any] = []  # what the recordings take for granted
@@ -154,7 +154,7 @@ class Step(SVI):
 
     def _update(self) -> None:
         """Apply the buffer to the weights and the totals, unless something in it is not finite."""
-        self.team.add(self.buffer)
+        self.processes.add(self.buffer)
         norm = torch.dot(self.gradient, self.gradient).sqrt_()
         finite = (norm + self.figures.sum()).abs_() < torch.inf
         self.optim(norm, finite)

@@ -8,9 +8,9 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from .. import storage
+from ..files import storage
+from ..training.processes import Processes
 from .folder import CHECKPOINT
-from .team import Team
 
 #: These follow from the machine or from the other settings, and may change between the sittings of a run.
 _FREE = ("bf16", "captured", "device", "processes", "torch")
@@ -22,15 +22,15 @@ def save(folder: Path, state: dict[str, Any]) -> None:
     storage.write(folder / CHECKPOINT, storage.encode("checkpoint", tensors, content))
 
 
-def load(folder: Path | None, team: Team) -> dict[str, Any] | None:
+def load(folder: Path | None, processes: Processes) -> dict[str, Any] | None:
     """The state in the leader's folder, if there is one."""
     tensors: dict[str, Tensor] = {}
     content: dict[str, Any] = {"state": None}
     if folder is not None and (folder / CHECKPOINT).exists():
         tensors, content = storage.read("checkpoint", folder / CHECKPOINT)
-    if team.size > 1:
-        tensors = safetensors.torch.load(team.content(safetensors.torch.save(tensors)))
-        content = json.loads(team.content(json.dumps(content).encode()))
+    if processes.size > 1:
+        tensors = safetensors.torch.load(processes.content(safetensors.torch.save(tensors)))
+        content = json.loads(processes.content(json.dumps(content).encode()))
     return storage.unpack(content["state"], tensors)
 
 

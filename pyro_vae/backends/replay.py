@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
-from ..kernels import onednn_linear, suits_onednn
 from ..runtime import CPU
 from .capture import addresses, is_random, record, rehearsal
+from .kernels import onednn_linear, suits_onednn
 
 aten = torch.ops.aten
 

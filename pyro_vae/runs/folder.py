@@ -9,8 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .. import storage
-from ..storage import PathLike
+from ..files import storage
+from ..files.storage import PathLike
 
 CONFIG, CHECKPOINT, MODEL = "config.json", "resume.safetensors", "model.safetensors"
 SHEETS = ("reconstructions", "references", "samples", "manifold")

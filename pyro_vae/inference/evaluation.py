@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from .data import Batch, Rows, open_rows
-from .data.containers import as_array, take
-from .data.layout import bounds
-from .distributions import mean, support
-from .kernels import FastProducts
-from .limits import integer
-from .progress import Bar
+from ..backends.kernels import FastProducts
+from ..data import Batch, Rows, open_rows
+from ..data.containers import as_array, take
+from ..data.schema import bounds
+from ..distributions import mean, support
+from ..limits import integer
+from ..progress import Bar
+from ..runtime import first_tensor, running
 from .report import Report
-from .runtime import like, running
 from .tracing import Tracer
 
 if TYPE_CHECKING:
-    from .vae import VAE
+    from ..vae import VAE
 
 ACTIVE = 0.01  #: a latent is active if its posterior mean varies more than this (Burda and others, 2016)
 
@@ -31,18 +31,18 @@ ACTIVE = 0.01  #: a latent is active if its posterior mean varies more than this
 def evaluating(vae: "VAE") -> Iterator[torch.device]:
     """Eval mode, no gradients and no bf16. Gives the model's device."""
     with running(vae):
-        yield like(vae).device
+        yield first_tensor(vae).device
 
 
 def capacity(vae: "VAE") -> int:
     """How many rows, or draws, one pass takes: enough to be fast, and a fixed amount of memory."""
-    return max(1, (2**21 if like(vae).is_cpu else 2**25) // vae._width)
+    return max(1, (2**21 if first_tensor(vae).is_cpu else 2**25) // vae._width)
 
 
 def rows_of(vae: "VAE", data: Any, *, scored: bool = True, columns: dict[str, list[str]] | None = None) -> Rows:
     """The data's rows. Unless they are to be scored, they may be means, which lie between a decoder's values."""
     with evaluating(vae) as device:
-        z = like(vae).new_zeros(1, vae.latent)
+        z = first_tensor(vae).new_zeros(1, vae.latent)
         width = vae.classes or vae.context
         values = support(vae._decode(z, z.new_zeros(1, width) if width else None))
     low, high = (-math.inf, math.inf) if device.type == "meta" else bounds(values)
@@ -50,7 +50,7 @@ def rows_of(vae: "VAE", data: Any, *, scored: bool = True, columns: dict[str, li
         values = constraints.interval(low, high)
     elif any(isinstance(limit, Tensor) for limit in vars(values).values()):
         values = constraints.nonnegative_integer if values.is_discrete else constraints.real  # they depend on z
-    return open_rows(data, replace(vae._layout, support=values, columns=columns or vae._layout.columns))
+    return open_rows(data, replace(vae._schema, support=values, columns=columns or vae._schema.columns))
 
 
 def per_row(vae: "VAE", rows: Rows, compute: Callable[[Batch], Tensor], size: int | None = None) -> Tensor:
@@ -82,7 +82,7 @@ def _fill(pieces: Iterable[Tensor], total: int) -> Tensor:
 def estimates(vae: "VAE", batch: Batch, samples: int) -> Tensor:
     """For each row: the estimate of log p(x), the reconstruction term and the KL term."""
     most = capacity(vae)
-    sums = like(vae).new_zeros(len(batch.x), 3)
+    sums = first_tensor(vae).new_zeros(len(batch.x), 3)
     sums[:, 0] = -math.inf
     for start in range(0, samples, most):
         terms = Tracer(min(most, samples - start)).terms(vae.model, vae.guide, *batch)
@@ -142,7 +142,7 @@ def impute(vae: "VAE", data: Any, samples: int) -> Tensor:
         raise ValueError("impute needs a model built with missing=True")
 
     def compute(batch: Batch) -> Tensor:
-        x = batch.x.to(torch.promote_types(batch.x.dtype, like(vae).dtype))
+        x = batch.x.to(torch.promote_types(batch.x.dtype, first_tensor(vae).dtype))
         holed = x.isnan().flatten(1).any(1)
         if holed.any():
             expected = _posterior_mean(vae, batch.pick(holed), samples)
@@ -154,7 +154,11 @@ def impute(vae: "VAE", data: Any, samples: int) -> Tensor:
 
 def _posterior_mean(vae: "VAE", batch: Batch, samples: int) -> Tensor:
     """E[x | the observed cells], by self-normalised importance sampling (Mattei and Frellsen, 2019)."""
-    total, expected, most = (like(vae).new_full((len(batch.x),), -math.inf), like(vae).new_zeros(()), capacity(vae))
+    total, expected, most = (
+        first_tensor(vae).new_full((len(batch.x),), -math.inf),
+        first_tensor(vae).new_zeros(()),
+        capacity(vae),
+    )
     cells = [1] * len(vae.shape)
     for start in range(0, samples, most):
         terms = Tracer(min(most, samples - start)).terms(vae.model, vae.guide, *batch)
@@ -170,18 +174,18 @@ def _posterior_mean(vae: "VAE", batch: Batch, samples: int) -> Tensor:
 
 def conditions(vae: "VAE", y: Any, count: int) -> Tensor | None:
     """The decoder's second argument for `count` rows, from one label or context, or one for each row."""
-    layout = vae._layout
-    if not layout.conditional:
+    schema = vae._schema
+    if not schema.conditional:
         if y is not None:
             raise ValueError("y was given, but the model is not conditional: build it with classes or context")
         return None
     if y is not None:
-        y = take(as_array(y, layout.columns.get("y")))
-        if y.numel() == (layout.context or 1):
+        y = take(as_array(y, schema.columns.get("y")))
+        if y.numel() == (schema.context or 1):
             y = y.reshape(1, -1).expand(count, -1)
-    y = layout.conditions(y, count)
-    layout.check_conditions(y)
-    return vae._vector(Batch(y).to(like(vae).device).x)
+    y = schema.conditions(y, count)
+    schema.check_conditions(y)
+    return vae._vector(Batch(y).to(first_tensor(vae).device).x)
 
 
 def decode(vae: "VAE", z: Tensor | int, y: Tensor | None, *, sample: bool = False) -> Tensor:
@@ -190,18 +194,18 @@ def decode(vae: "VAE", z: Tensor | int, y: Tensor | None, *, sample: bool = Fals
 
     def compute(start: int, stop: int) -> Tensor:
         latents = vae.prior().sample(torch.Size([stop - start])) if isinstance(z, int) else z[start:stop]
-        likelihood = vae._decode(latents.to(like(vae)), None if y is None else y[start:stop])
+        likelihood = vae._decode(latents.to(first_tensor(vae)), None if y is None else y[start:stop])
         return likelihood.sample() if sample else mean(likelihood)
 
     if not count:
-        return like(vae).new_empty(0, *vae.shape, device="cpu")
+        return first_tensor(vae).new_empty(0, *vae.shape, device="cpu")
     most = capacity(vae)
     with evaluating(vae), Bar(None, delay=2, leave=False, iterable=range(0, count, most), unit="batch") as starts:
         return _fill((_fast(compute, start, min(start + most, count)) for start in starts), count)
 
 
 def interpolate(vae: "VAE", a: Any, b: Any, steps: int) -> Tensor:
-    fractions = torch.linspace(0, 1, integer("steps", steps, 2))[:, None].to(like(vae))
+    fractions = torch.linspace(0, 1, integer("steps", steps, 2))[:, None].to(first_tensor(vae))
     latents, contexts = [], []
     for name, end in {"a": a, "b": b}.items():
         rows = rows_of(vae, end, scored=False).check()

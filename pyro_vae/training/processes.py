@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..runtime import like
+from ..runtime import first_tensor
 
 
 def choose_device(requested: str | torch.device | None, model: torch.nn.Module) -> torch.device:
     """The requested device. By default the model's own, or CUDA if that is the CPU and there is a GPU."""
     if requested is None:
-        requested = "cuda" if like(model).is_cpu and torch.cuda.is_available() else like(model).device
+        requested = "cuda" if first_tensor(model).is_cpu and torch.cuda.is_available() else first_tensor(model).device
     try:
         device = torch.device(requested)
         if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
@@ -26,7 +26,7 @@ def choose_device(requested: str | torch.device | None, model: torch.nn.Module) 
         raise ValueError(f"device={requested!r} is not available: {str(error).splitlines()[0]}") from None
 
 
-class Team:
+class Processes:
     """Joins the default process group, and starts it if `torchrun` launched this process."""
 
     def __init__(self, device: torch.device):

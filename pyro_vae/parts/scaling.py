@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .limits import reserve
-from .registry import BuiltIn
+from ..limits import reserve
+from ..registry import BuiltIn
 
 
 class Scaler(BuiltIn):

@@ -6,15 +6,15 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .nets import MLP
-from .registry import BuiltIn
+from ..nets import MLP
+from ..registry import BuiltIn
 from .scaling import Scaler, soften
 
 Shape: TypeAlias = tuple[int, ...]
 NetFactory: TypeAlias = Callable[[Shape, Shape], nn.Module]
 
 
-class Coder(BuiltIn):
+class NetworkPart(BuiltIn):
     """Holds `net`, which maps `in_shape` and a context of the given width to `out_shape`."""
 
     float64 = True  # data and context are centred here before they are cast

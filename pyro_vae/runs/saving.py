@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import parts, storage
-from .limits import allowance
-from .runtime import like, seeded
-from .storage import PathLike
+from ..files import storage
+from ..files.storage import PathLike
+from ..limits import allowance
+from ..parts import contract as parts
+from ..runtime import first_tensor, seeded
 
 if TYPE_CHECKING:
-    from .vae import VAE
+    from ..vae import VAE
 
 PLUGS = (*parts.KINDS, "net")
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16)}
@@ -21,8 +22,8 @@ def describe(vae: "VAE") -> dict[str, Any]:
     """All but the weights, as JSON."""
     return {
         "arguments": vae._arguments,
-        "dtype": str(like(vae).dtype),
-        "columns": vae._layout.columns,
+        "dtype": str(first_tensor(vae).dtype),
+        "columns": vae._schema.columns,
         "initialized": [kind for kind in parts.KINDS if not parts.is_new(vae.get_submodule(kind))],
     }
 

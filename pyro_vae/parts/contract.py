@@ -13,12 +13,12 @@ from torch import Size, Tensor, nn
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
-from .data import Batch, Layout
-from .distributions import observed
-from .limits import MAX_LATENT, allowance, integer
-from .registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
-from .runtime import like, running, seeded
+from .. import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
+from ..data import Batch, Schema
+from ..distributions import observed
+from ..limits import MAX_LATENT, allowance, integer
+from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
+from ..runtime import first_tensor, running, seeded
 
 KINDS = ("prior", "encoder", "decoder")
 _MARK = "_weights_when_new"
@@ -44,12 +44,12 @@ class Borrowed:
     def __call__(self, x: Tensor, y: Tensor | None = None) -> Distribution:
         if self.context and y is None:
             y = x.new_zeros(len(x), self.context)
-        return call(self.encoder, x, y, like(self.encoder).dtype)
+        return call(self.encoder, x, y, first_tensor(self.encoder).dtype)
 
 
-def build(specs: dict[str, Any], latent: int | None, layout: Layout) -> tuple[dict[str, nn.Module], dict[str, Any]]:
+def build(specs: dict[str, Any], latent: int | None, schema: Schema) -> tuple[dict[str, nn.Module], dict[str, Any]]:
     """The three parts, and a description of them and of `latent` with every default resolved."""
-    shape, context = layout.shape, layout.classes or layout.context
+    shape, context = schema.shape, schema.classes or schema.context
     if isinstance(specs["net"], nn.Module):
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and math.prod(shape) > 2048 else "resmlp")
@@ -59,36 +59,36 @@ def build(specs: dict[str, Any], latent: int | None, layout: Layout) -> tuple[di
         "net": Recipe(NETS, net, shape),
     }
     given = {kind: specs[kind] for kind in KINDS if isinstance(specs[kind], nn.Module)}
-    latent = integer("latent", _latent(given, layout) if latent is None else latent, 1, MAX_LATENT)
-    offers = {"net": recipes["net"], "context": context, "missing": layout.missing}
+    latent = integer("latent", _latent(given, schema) if latent is None else latent, 1, MAX_LATENT)
+    offers = {"net": recipes["net"], "context": context, "missing": schema.missing}
     with allowance():
         encoder = recipes["encoder"](shape, latent, **offers)
         decoder = recipes["decoder"](latent, shape, **offers)
-        prior, described = build_prior(specs["prior"], latent, layout, encoder)
+        prior, described = build_prior(specs["prior"], latent, schema, encoder)
 
     parts = {"prior": prior, "encoder": encoder, "decoder": decoder}
-    anchor = like(nn.ModuleList(given.values()))  # the new parts join the given ones' device and dtype
+    anchor = first_tensor(nn.ModuleList(given.values()))  # the new parts join the given ones' device and dtype
     for kind, part in parts.items():
         adopt(part if kind in given else part.to(anchor))
     return parts, {"latent": latent, "prior": described} | {k: r.describe() for k, r in recipes.items()}
 
 
-def build_prior(spec: Spec, latent: int, layout: Layout, encoder: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
+def build_prior(spec: Spec, latent: int, schema: Schema, encoder: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
     """A prior for this encoder, and its description."""
-    recipe = Recipe(PRIORS, spec, layout.shape)
-    borrowed = Borrowed(encoder, layout.classes or layout.context)
-    return recipe(latent, shape=layout.shape, encoder=borrowed), recipe.describe()
+    recipe = Recipe(PRIORS, spec, schema.shape)
+    borrowed = Borrowed(encoder, schema.classes or schema.context)
+    return recipe(latent, shape=schema.shape, encoder=borrowed), recipe.describe()
 
 
-def _latent(given: dict[str, nn.Module], layout: Layout) -> int:
+def _latent(given: dict[str, nn.Module], schema: Schema) -> int:
     """The number of latents that a given module implies or, with none, that suits the shape."""
-    context = layout.classes or layout.context
+    context = schema.classes or schema.context
     for kind, part in given.items():
         with _blaming(kind), running(part):
             if kind == "prior":
                 return math.prod(part().event_shape)
             if kind == "encoder":
-                x = like(part).new_zeros(2, *layout.shape)
+                x = first_tensor(part).new_zeros(2, *schema.shape)
                 return math.prod(call(part, x, x.new_zeros(2, context) if context else None, x.dtype).event_shape)
         if isinstance(getattr(part, "latent", None), int):
             return part.latent  # type: ignore[return-value]
@@ -96,7 +96,7 @@ def _latent(given: dict[str, nn.Module], layout: Layout) -> int:
         if first is None:
             raise ValueError("pass latent: it cannot be read from this decoder")
         return first.in_features - context  # a guess, which `check` puts to the test
-    return min(math.prod(layout.shape), 32)
+    return min(math.prod(schema.shape), 32)
 
 
 @contextmanager
@@ -119,17 +119,17 @@ class _Widest(TorchFunctionMode):
         return result
 
 
-def check(model: nn.Module, latent: int, layout: Layout) -> int:
+def check(model: nn.Module, latent: int, schema: Schema) -> int:
     """Pass a few rows through the parts, and raise an error for one that disagrees with the rest.
 
     Returns:
         The width of the widest result for one row, by which the verbs size their batches.
     """
     prior, encoder, decoder = (model.get_submodule(kind) for kind in KINDS)
-    rows, context = _Widest.rows, layout.classes or layout.context
-    z = like(model).new_zeros(rows, latent)
+    rows, context = _Widest.rows, schema.classes or schema.context
+    z = first_tensor(model).new_zeros(rows, latent)
     y = z.new_zeros(rows, context) if context else None
-    setting = f" (shape={layout.shape}, latent={latent}" + (f", a context of {context})" if context else ")")
+    setting = f" (shape={schema.shape}, latent={latent}" + (f", a context of {context})" if context else ")")
 
     def expect(kind: str, found: Any, batch: tuple[int, ...], event: tuple[int, ...]) -> Distribution:
         if not isinstance(found, Distribution):
@@ -144,16 +144,16 @@ def check(model: nn.Module, latent: int, layout: Layout) -> int:
 
     with running(model), seeded(0, z.device), _Widest() as widest:
         with _blaming("decoder", setting):
-            likelihood = expect("decoder", call(decoder, z, y, z.dtype), (rows,), layout.shape)
-        x = z.new_ones(rows, *layout.shape)
-        if layout.missing:
+            likelihood = expect("decoder", call(decoder, z, y, z.dtype), (rows,), schema.shape)
+        x = z.new_ones(rows, *schema.shape)
+        if schema.missing:
             observed(likelihood, x)
         with _blaming("encoder", setting):
             if not expect("encoder", call(encoder, x, y, z.dtype), (rows,), (latent,)).has_rsample:
                 raise ValueError("the encoder's distribution must have rsample")
         with _blaming("prior", setting):
             expect("prior", prior(), (), (latent,)).log_prob(z)
-    return max(widest.width, math.prod(layout.shape))
+    return max(widest.width, math.prod(schema.shape))
 
 
 def _signature(part: nn.Module) -> float:

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .. import plot, storage
+from .. import plot
 from ..data import Batch
-from ..runtime import like, seeded
+from ..files import storage
+from ..runtime import first_tensor, seeded
+from ..training.history import COLUMNS, History
 from .folder import MODEL
-from .history import COLUMNS, History
 
 if TYPE_CHECKING:
     from ..vae import VAE
@@ -33,7 +34,7 @@ class Recorder:
         storage.write(self.folder / "metrics.csv", text.encode())
         vae.save(self.folder / MODEL)
         if plot.is_image(vae.shape):
-            with seeded(0, like(vae).device):
+            with seeded(0, first_tensor(vae).device):
                 self._sheets(vae, len(history))
         # A chart can take longer than an epoch of small data, so charts are drawn ever more rarely.
         if len(history).bit_count() == 1 or (len(history) % 8 == 0 and history.seconds[-1] > 5 * len(history)):
@@ -42,7 +43,7 @@ class Recorder:
     def charts(self, vae: "VAE", history: History) -> None:
         plot.history(history).save(self.folder / "loss.png")
         if not plot.is_image(vae.shape):
-            with seeded(0, like(vae).device):
+            with seeded(0, first_tensor(vae).device):
                 plot.marginals(vae, self.examples).save(self.folder / "marginals.png")
 
     def _sheets(self, vae: "VAE", epoch: int) -> None:

@@ -12,8 +12,8 @@ from zuko.flows import MaskedAutoregressiveTransform
 from zuko.transforms import AutoregressiveTransform, ComposedTransform
 from zuko.utils import unpack
 
-from .limits import MAX_LAYERS, integer, reserve, sizes
-from .runtime import in_verb
+from ..limits import MAX_LAYERS, integer, reserve, sizes
+from ..runtime import in_verb
 
 MAX_FLOW_LATENT = 1024
 

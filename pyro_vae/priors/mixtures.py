@@ -1,7 +1,6 @@
-"""Priors p(z): `prior(latent)` builds a module, and calling that returns the distribution."""
+"""Priors that are mixtures: of free Gaussians, or of the encoder's own posteriors."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import pyro.distributions as dist
@@ -9,82 +8,13 @@ import torch
 from torch import Size, Tensor, nn
 from torch.distributions import Distribution
 
-from . import flows
-from .distributions import bound
-from .limits import integer, reserve
-from .registry import BuiltIn, register_prior
-from .scaling import Scaler
+from ..distributions import bound
+from ..limits import integer, reserve
+from ..parts.scaling import Scaler
+from ..registry import BuiltIn, register_prior
 
 
-@register_prior("normal")
-class Normal(BuiltIn):
-    """The standard normal, N(0, I)."""
-
-    loc: Tensor
-    scale: Tensor
-
-    def __init__(self, latent: int):
-        super().__init__()
-        self.register_buffer("loc", torch.zeros(latent))
-        self.register_buffer("scale", torch.ones(latent))
-
-    def forward(self) -> Distribution:
-        return dist.Normal(self.loc, self.scale).to_event(1)
-
-
-class FlowPrior(BuiltIn):
-    """A Zuko flow over the standard normal."""
-
-    def __init__(self, *arguments: Any, **options: Any):
-        super().__init__()
-        self.flow = flows.autoregressive(*arguments, **options)
-
-    def forward(self) -> Distribution:
-        return flows.with_fast_sampling(self.flow)
-
-    @staticmethod
-    def defaults(shape: tuple[int, ...]) -> dict[str, Any]:
-        return {"hidden_features": (32, 32)} if math.prod(shape) <= 256 else {}
-
-
-@register_prior("maf")
-class MAF(FlowPrior):
-    """A masked autoregressive flow (Papamakarios, Pavlakou and Murray, 2017).
-
-    With one latent, affine transforms could only give a Gaussian, so they are splines there.
-
-    Args:
-        transforms: The number of autoregressive transforms.
-        hidden_features: The hidden layers of each transform's network.
-        randperm: Order the latents at random in each transform, rather than back and forth.
-    """
-
-    def __init__(
-        self, latent: int, transforms: int = 3, hidden_features: Sequence[int] = (256, 256), randperm: bool = False
-    ):
-        super().__init__(latent, transforms, hidden_features, 8 if latent == 1 else None, randperm=randperm)
-
-
-@register_prior("nsf")
-class NSF(FlowPrior):
-    """A neural spline flow (Durkan, Bekasov, Murray and Papamakarios, 2019), with the options of `maf`.
-
-    Args:
-        bins: The number of pieces in each spline.
-    """
-
-    def __init__(
-        self,
-        latent: int,
-        transforms: int = 2,
-        hidden_features: Sequence[int] = (128, 128),
-        randperm: bool = False,
-        bins: int = 4,
-    ):
-        super().__init__(latent, transforms, hidden_features, bins, randperm=randperm)
-
-
-class Mixed(Distribution):
+class MixtureOf(Distribution):
     """A mixture of the batch of distributions `components`, with the weights softmax(`logits`)."""
 
     arg_constraints: dict = {}  # noqa: RUF012
@@ -124,7 +54,7 @@ class Mixture(BuiltIn):
         self.log_scale = nn.Parameter(torch.zeros(components, latent))
 
     def forward(self) -> Distribution:
-        return Mixed(dist.Normal(self.loc, bound(self.log_scale, 8).exp()).to_event(1), self.logits)
+        return MixtureOf(dist.Normal(self.loc, bound(self.log_scale, 8).exp()).to_event(1), self.logits)
 
 
 @register_prior("vamp")
@@ -155,7 +85,7 @@ class Vamp(BuiltIn):
 
     def forward(self) -> Distribution:
         posteriors = self.encoder(self.inputs(), None if self.contexts is None else self.contexts())
-        return Mixed(posteriors, self.inputs.values.new_zeros(len(self.inputs.values)))
+        return MixtureOf(posteriors, self.inputs.values.new_zeros(len(self.inputs.values)))
 
 
 class PseudoInputs(BuiltIn):

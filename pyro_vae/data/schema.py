@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Schema:
     """The shape, conditioning, column names and values that a model takes."""
 
     shape: tuple[int, ...]

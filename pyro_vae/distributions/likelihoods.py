@@ -4,12 +4,10 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from torch import Size, Tensor
-from torch.distributions import constraints
+from torch import Tensor
 
-from .kernels import BernoulliLogProb
-from .runtime import in_verb
-from .scaling import Scaler
+from ..backends.kernels import BernoulliLogProb
+from ..runtime import in_verb
 
 
 class Bernoulli(dist.Bernoulli):
@@ -92,37 +90,3 @@ class NegativeBinomial(dist.NegativeBinomial):
         total, logits, x = _precise(total, self.logits, value)
         ways = (total + x).lgamma() - total.lgamma() - (x + 1).lgamma()
         return (ways + x * logits - (total + x) * (1 + logits.exp()).log()).to(self.logits.dtype)
-
-
-class ScaledNormal(dist.TorchDistribution):
-    """A normal in the data's own units, whose `loc` and `scale` are given in those of `scaler`."""
-
-    arg_constraints: dict = {}  # noqa: RUF012
-    support = constraints.real
-    has_rsample = True
-
-    def __init__(self, loc: Tensor, scale: Tensor, scaler: Scaler):
-        self.scaled, self.scaler = dist.Normal(loc, scale), scaler
-        super().__init__(self.scaled.batch_shape, validate_args=False)
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "ScaledNormal":
-        return ScaledNormal(self.scaled.loc.expand(batch_shape), self.scaled.scale, self.scaler)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        u = self.scaler(value).clamp(-1e12, 1e12)  # so that its square is finite
-        return self.scaled.log_prob(u) - self.scaler.scale.log()
-
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self.scaler.restore(self.scaled.rsample(Size(sample_shape)))
-
-    @property
-    def mean(self) -> Tensor:
-        return self.scaler.restore(self.scaled.loc)
-
-    @property
-    def stddev(self) -> Tensor:
-        return self.scaled.scale * self.scaler.scale
-
-    @property
-    def variance(self) -> Tensor:
-        return self.stddev.square()

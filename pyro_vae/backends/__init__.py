@@ -1,0 +1,1 @@
+"""Faster ways to run a function of tensors."""

@@ -1,0 +1,8 @@
+"""Decoders p(x|z): `decoder(latent, shape)` builds a module that maps latents to a distribution."""
+
+from .bernoulli import Bernoulli, ContinuousBernoulli
+from .categorical import Categorical
+from .counts import NegativeBinomial, Poisson
+from .gaussian import Gaussian
+
+__all__ = ["Bernoulli", "Categorical", "ContinuousBernoulli", "Gaussian", "NegativeBinomial", "Poisson"]

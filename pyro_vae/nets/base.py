@@ -1,0 +1,26 @@
+"""What the built-in networks share."""
+
+import math
+
+from torch import Tensor, nn
+
+from ..registry import BuiltIn
+from ..runtime import in_bf16
+
+Shape = tuple[int, ...]
+
+
+class Net(BuiltIn):
+    """Runs `layers` on any leading axes, in bf16 when `fit` asks for it, and returns the input's dtype."""
+
+    layers: nn.Sequential
+
+    def __init__(self, in_shape: Shape, out_shape: Shape):
+        super().__init__()
+        self.in_shape, self.out_shape = tuple(in_shape), tuple(out_shape)
+        self.inputs, self.outputs = math.prod(in_shape), math.prod(out_shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = x.reshape(-1, self.inputs)
+        h = self.layers(h.bfloat16() if in_bf16.get() else h)
+        return h.reshape(*x.shape[: -len(self.in_shape)], *self.out_shape).to(x.dtype)

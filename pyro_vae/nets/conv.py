@@ -1,0 +1,97 @@
+"""The convolutional network."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..limits import MAX_LAYERS, integer, reserve
+from ..registry import register_net
+from .base import Net, Shape
+from .dense import ResMLP
+
+
+class Convolution(nn.Conv2d):
+    """A 3×3 convolution that computes in its input's dtype."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1):
+        reserve(9 * inputs * outputs)
+        super().__init__(inputs, outputs, 3, stride, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.bias is not None
+        if x.dtype == torch.bfloat16 or not x.is_cuda:  # cuDNN's float32 kernels are faster with channels first
+            x = x.contiguous(memory_format=torch.channels_last)
+        return self._conv_forward(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+
+
+class ConvBlock(nn.Module):
+    """h + conv(silu(conv(silu(h)))), which starts as the identity and so needs no normalisation."""
+
+    def __init__(self, channels: int):
+        super().__init__()
+        self.first, self.second = Convolution(channels, channels), Convolution(channels, channels)
+        nn.init.zeros_(self.second.weight)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return h + self.second(F.silu(self.first(F.silu(h))))
+
+
+class Upsample(nn.Module):
+    """Doubles height and width by a sub-pixel convolution, and crops to an odd size if asked."""
+
+    def __init__(self, inputs: int, shape: Shape):
+        super().__init__()
+        self.convolution = Convolution(inputs, 4 * shape[0])
+        self.height, self.width = shape[1:]
+
+    def forward(self, h: Tensor) -> Tensor:
+        return F.pixel_shuffle(self.convolution(h), 2)[..., : self.height, : self.width]
+
+
+@register_net("conv")
+class Conv(Net):
+    """Residual convolutions from an image to a vector, or from a vector to an image, of any size.
+
+    Each stage halves height and width until neither is above 7. A `resmlp` joins that grid to the vector.
+
+    Args:
+        channels: The channels of the first stage. The second and third double them.
+        blocks: The number of residual blocks in each stage.
+        width: The width of the `resmlp`.
+        dropout: The dropout of the `resmlp`.
+    """
+
+    def __init__(
+        self,
+        in_shape: Shape,
+        out_shape: Shape,
+        channels: int = 16,
+        blocks: int = 1,
+        width: int = 256,
+        dropout: float = 0.0,
+    ):
+        super().__init__(in_shape, out_shape)
+        channels, blocks = integer("channels", channels), integer("blocks", blocks, 0, MAX_LAYERS)
+        vector, image = sorted((self.in_shape, self.out_shape), key=len)
+        if len(vector) != 1 or len(image) not in (2, 3):
+            raise ValueError(
+                "net='conv' needs shape=(channels, height, width) or (height, width), "
+                f"but was asked to map {in_shape} to {out_shape}: use net='resmlp' for other data"
+            )
+        grids = [(1, *image)[-3:]]
+        while len(grids) == 1 or max(grids[-1][1:]) > 7:
+            grids.append((channels << min(len(grids) - 1, 2), *((side + 1) // 2 for side in grids[-1][1:])))
+
+        layers: list[nn.Module]
+        if image == self.in_shape:
+            layers = [nn.Unflatten(1, grids[0])]
+            for fine, coarse in pairwise(grids):
+                layers += [Convolution(fine[0], coarse[0], 2), *(ConvBlock(coarse[0]) for _ in range(blocks))]
+            layers += [nn.Flatten(), *ResMLP(grids[-1], vector, width, 1, dropout=dropout).layers]
+        else:
+            layers = [*ResMLP(vector, grids[-1], width, 1, dropout=dropout).layers, nn.Unflatten(1, grids[-1])]
+            for coarse, fine in pairwise(reversed(grids)):
+                layers += [*(ConvBlock(coarse[0]) for _ in range(blocks)), Upsample(coarse[0], fine)]
+        self.layers = nn.Sequential(*layers)
