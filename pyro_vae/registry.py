@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
-from .files.storage import pack
+from .files import is_plain, pack
 
 Factory: TypeAlias = Callable[..., nn.Module]
 Spec: TypeAlias = str | tuple[str | Factory, Mapping[str, Any]] | Factory | nn.Module
@@ -14,16 +14,15 @@ F = TypeVar("F", bound=Factory)
 
 
 class BuiltIn(nn.Module):
-    """Base of the library's own modules, whose computation may be captured as a graph.
+    """Base of the library's own modules.
 
-    A user's subclass may add control flow or Python state, so it has to say `capturable = True` itself.
+    A subclass may add control flow or Python state, so `capturable = True` is not inherited: each class says it.
     """
 
-    capturable = True
+    capturable = False
 
     def __init_subclass__(cls) -> None:
-        if not cls.__module__.startswith("pyro_vae.") and "capturable" not in vars(cls):
-            cls.capturable = False
+        cls.capturable = vars(cls).get("capturable", False)
 
 
 class Registry(dict[str, Factory]):
@@ -37,6 +36,11 @@ class Registry(dict[str, Factory]):
 
     def __init__(self, kind: str, positional: int, offered: tuple[str, ...] = ()):
         self.kind, self.positional, self.offered = kind, positional, offered
+        self.built_in: dict[str, Factory] = {}
+
+    def mark_built_in(self) -> None:
+        """Protect the names that have been registered so far."""
+        self.built_in = dict(self)
 
     def register(self, name: str) -> Callable[[F], F]:
         """Return a decorator that adds a class or function under `name`.
@@ -46,7 +50,7 @@ class Registry(dict[str, Factory]):
         """
         if not isinstance(name, str):
             raise TypeError(f'register_{self.kind} takes a name: write @register_{self.kind}("name")')
-        if getattr(self.get(name), "__module__", "").startswith("pyro_vae."):
+        if name in self.built_in:
             raise ValueError(f"{name!r} is a built-in {self.kind}: choose another name")
 
         def add(factory: F) -> F:
@@ -94,7 +98,7 @@ class Recipe:
                     f"its options are {', '.join(known) or 'none'}"
                 )
         suited = self.source.defaults(shape) if hasattr(self.source, "defaults") else {}
-        defaults = {option: value for option, value in known.items() if _is_plain(value)}
+        defaults = {option: value for option, value in known.items() if is_plain(value)}
         self.options = {**defaults, **suited, **given}
 
     def __call__(self, *arguments: Any, **offers: Any) -> nn.Module:
@@ -111,18 +115,9 @@ class Recipe:
 
     def describe(self) -> dict[str, Any]:
         """JSON that rebuilds the part or, where none can, says what must be given again."""
-        if self.name is not None and _is_plain(self.options):
+        if self.name is not None and is_plain(self.options):
             return {"name": self.name, "options": {key: pack(value) for key, value in self.options.items()}}
         return {"given": self.label}
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether the value can be saved as JSON and come back the same."""
-    try:
-        pack(value)
-    except TypeError:
-        return False
-    return True
 
 
 PRIORS = Registry("prior", 1, ("shape", "encoder"))

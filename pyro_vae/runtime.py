@@ -4,7 +4,7 @@ import random
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import chain
 from typing import Any
@@ -12,17 +12,24 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from pyro.poutine.runtime import _DIM_ALLOCATOR, _PYRO_STACK
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 CPU = torch.device("cpu")
 
-#: True while a verb runs: `model` and `guide` then keep out of Pyro's parameter store, and the built-in
-#: parts use their fast kernels. At any other time they are plain PyTorch.
-in_verb: ContextVar[bool] = ContextVar("in_verb", default=False)
+#: Whether the built-in networks compute in bf16. Only a training step may be that coarse.
+uses_bf16: ContextVar[bool] = ContextVar("uses_bf16", default=False)
 
-#: True while the built-in networks are to compute in bf16.
-in_bf16: ContextVar[bool] = ContextVar("in_bf16", default=False)
+#: Whether they drop units. Train mode cannot decide it: a module starts in that, and NUTS needs a fixed density.
+uses_dropout: ContextVar[bool] = ContextVar("uses_dropout", default=False)
+
+#: Whether `model` and `guide` put their weights into Pyro's parameter store. Stock SVI finds them there. The verbs
+#: have no need of it, and it would keep every model alive.
+uses_param_store: ContextVar[bool] = ContextVar("uses_param_store", default=True)
+
+#: Pyro's handlers, its validation and the random generators each exist once in a process, so threads take turns.
+turn = threading.RLock()
 
 
 @contextmanager
@@ -36,27 +43,66 @@ def setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
 
 
 @contextmanager
-def unvalidated() -> Iterator[None]:
-    """Turn off validation, which reads scalars from the device. The data is checked once instead."""
-    # Pyro overwrites torch's flag with its own on the way out, and the two can differ.
-    before = Distribution._validate_args
-    try:
-        with pyro.validation_enabled(False):
-            yield
-    finally:
-        Distribution.set_default_validate_args(before)
+def isolated() -> Iterator[None]:
+    """Run Pyro apart from other threads and from the caller's handlers and plates.
+
+    Validation is off, since it reads scalars from the device. The data is checked once instead.
+    """
+    with turn:
+        handlers, plates, validating = _PYRO_STACK[:], _DIM_ALLOCATOR._stack, Distribution._validate_args
+        _PYRO_STACK[:], _DIM_ALLOCATOR._stack = [], []
+        try:
+            with pyro.validation_enabled(False):
+                yield
+        finally:
+            _PYRO_STACK[:], _DIM_ALLOCATOR._stack = handlers, plates
+            # Pyro overwrites torch's flag with its own on the way out, and the two can differ.
+            Distribution.set_default_validate_args(validating)
 
 
 @contextmanager
 def mode(module: nn.Module, training: bool) -> Iterator[None]:
-    """Set train or eval mode, then give each submodule its own mode back."""
+    """Set train or eval mode, then give each submodule its own mode back. What its user froze stays in eval mode."""
     before = [(child, child.training) for child in module.modules()]
+    frozen = list(_frozen(module)) if training else []
     module.train(training)
+    for child in frozen:
+        child.eval()
     try:
         yield
     finally:
         for child, was_training in before:
             child.__dict__["training"] = was_training
+
+
+def _frozen(parent: nn.Module) -> Iterator[nn.Module]:
+    """The submodules in eval mode whose weights are all frozen, and batch norms that were put in it on their own."""
+    for child in parent.children():
+        trained = {True} if child.training else {weight.requires_grad for weight in child.parameters()}
+        if trained == {False} or (parent.training and not child.training and keeps_statistics(child)):
+            yield child
+        else:
+            yield from _frozen(child)
+
+
+def keeps_statistics(module: nn.Module) -> bool:
+    """Whether it learns in the forward pass, as a batch norm does."""
+    return getattr(module, "track_running_stats", False)
+
+
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """Turn off TF32, with which cuDNN's float32 convolutions keep only ten bits."""
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as stack:
+        for kind in (cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+        # Torch has an older switch as well. Reading it, as `cudnn.flags` does, raises unless all three agree.
+        with suppress(RuntimeError):
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        yield
 
 
 @contextmanager
@@ -67,22 +113,20 @@ def running(module: nn.Module, *, training: bool = False, bf16: bool = False) ->
     # has seen freed, up to 32 MB. Freeing one such block, never touched, saves a fifth of a step's time.
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device=CPU)
     with ExitStack() as stack:
+        stack.enter_context(isolated())
         stack.enter_context(mode(module, training))
         stack.enter_context(torch.set_grad_enabled(training))
-        stack.enter_context(unvalidated())
-        stack.enter_context(setting(in_verb, True))
-        stack.enter_context(setting(in_bf16, bf16))
+        for variable, value in ((uses_bf16, bf16), (uses_dropout, training), (uses_param_store, False)):
+            stack.enter_context(setting(variable, value))
         if torch.amp.is_autocast_available(device):
             stack.enter_context(torch.autocast(device, enabled=False))
-        if device == "cuda":  # cuDNN's float32 convolutions keep only ten bits by default
-            convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-            stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
-            convolutions.fp32_precision = "ieee"
+        if device == "cuda":
+            stack.enter_context(exact_convolutions())
         yield
 
 
 def first_tensor(module: nn.Module) -> Tensor:
-    """A floating tensor with the module's device and dtype."""
+    """The module's first floating tensor, which tells its device and dtype."""
     tensors = chain(module.parameters(), module.buffers())
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
 
@@ -90,20 +134,16 @@ def first_tensor(module: nn.Module) -> Tensor:
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Draw from `seed` inside, and leave the generators of torch, NumPy and Python where they were."""
-    before = pyro.util.get_rng_state()
-    backend = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
-    if backend:
-        device_before = backend.get_rng_state(device)
-        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
+    with turn, ExitStack() as stack:
+        stack.callback(pyro.util.set_rng_state, pyro.util.get_rng_state())
+        if device.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(device)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         yield
-    finally:
-        pyro.util.set_rng_state(before)
-        if backend:
-            backend.set_rng_state(device_before, device)
 
 
 @contextmanager

@@ -16,11 +16,10 @@ from pyro.distributions import MultivariateStudentT
 from torch import Size, Tensor, nn
 from torch.distributions import Distribution, Independent
 
-from .data.schema import bounds
-from .distributions import support
-from .parts import contract as parts
+from .distributions import bounds, support
+from .parts import contract
 from .registry import Spec
-from .runtime import first_tensor, seeded, unvalidated
+from .runtime import first_tensor, isolated, seeded
 from .vae import VAE
 
 __all__ = ["check_decoder", "check_encoder", "check_prior"]
@@ -56,10 +55,10 @@ def _check(kind: str, spec: Spec, latent: int | None, settings: dict[str, Any]) 
         with seeded(seed):
             return VAE(**{"shape": (4,), kind: given, "latent": size, **settings}).float().eval()
 
-    with unvalidated(), seeded(0):
+    with isolated(), seeded(0):
         with _stage(kind, "has the wrong shape, or cannot be built"):
             vae = build(0)
-        for parameter in vae.get_submodule(kind).parameters():
+        for parameter in vae.parts[kind].parameters():
             parameter.data += (
                 0.2 * torch.randn_like(parameter) / math.sqrt(parameter[0].numel() if parameter.ndim > 1 else 1)
             )
@@ -96,10 +95,10 @@ def _require(condition: Any, message: str) -> None:
 def _distribution(vae: VAE, kind: str, given: Tensor) -> Distribution:
     if kind == "prior":
         return vae.prior()
-    given, width = given.to(first_tensor(vae)), vae.classes or vae.context
+    given, width = given.to(first_tensor(vae)), vae.schema.y_width
     leading = given.shape[: -1 if kind == "decoder" else -len(vae.shape)]
     y = given.new_ones(*leading, width) if width else None
-    return parts.call(vae.get_submodule(kind), given, y, given.dtype)
+    return contract.call(vae.parts[kind], given, y, given.dtype)
 
 
 def _shapes(vae: VAE, kind: str, given: Tensor) -> None:
@@ -182,7 +181,7 @@ def _cloud(draws: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _gradients(vae: VAE, kind: str, given: Tensor) -> None:
-    weights = [p for p in vae.get_submodule(kind).parameters() if p.requires_grad]
+    weights = [p for p in vae.parts[kind].parameters() if p.requires_grad]
     far = (30 * (torch.randn(64, vae.latent) if kind == "prior" else given)).requires_grad_()
     distribution = _distribution(vae, kind, far)
     if kind == "encoder":

@@ -1,35 +1,35 @@
-"""The VAE: three parts, joined by one Pyro model and one guide."""
+"""The front door: the model, and what is done with it."""
 
 import copy
-import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import pyro
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
-from . import training
-from .data import Batch, Schema
-from .distributions import observed, to_pyro
-from .files.storage import PathLike
-from .inference import evaluation
+from .files import PathLike
+from .inference import verbs
 from .inference.report import Report
-from .limits import allowance, integer, sizes
-from .parts import contract as parts
+from .inference.structure import structure_of
+from .inference.tracer import Tracer
+from .limits import allowance, integer
+from .model import Model
+from .parts import building, initializing
 from .registry import Spec
 from .runs import saving
-from .runtime import first_tensor, in_verb
-from .training import History
+from .runs.recorder import RunFolder
+from .runtime import first_tensor, turn
+from .training import History, Request, Trainer, launch, learning
 
 
-class VAE(nn.Module):
+class VAE(Model):
     """A variational autoencoder whose prior, encoder and decoder plug in freely.
 
-    Each part is a name, a `(name, options)` pair, a factory or a module.
+    Each part is a name, a `(name, options)` pair, a factory or a module. To change the model itself, override
+    `model`, `guide` or both in a subclass: every verb follows them.
 
     Args:
         prior: p(z): `normal`, `maf`, `nsf`, `mixture` or `vamp`.
@@ -54,66 +54,10 @@ class VAE(nn.Module):
         ```
     """
 
-    prior: nn.Module
-    encoder: nn.Module
-    decoder: nn.Module
-
-    def __init__(
-        self,
-        prior: Spec = "normal",
-        encoder: Spec = "diagonal",
-        decoder: Spec = "bernoulli",
-        *,
-        shape: int | tuple[int, ...] = (1, 28, 28),
-        latent: int | None = None,
-        net: Spec | None = None,
-        classes: int = 0,
-        context: int = 0,
-        missing: bool = False,
-    ):
-        super().__init__()
-        self.shape = sizes("shape", shape) or (1,)
-        self.classes, self.context = integer("classes", classes, 0), integer("context", context, 0)
-        self.missing = bool(missing)
-        if classes and context:
-            raise ValueError("give classes or context, not both: put one-hot labels into the context")
-        settings: dict[str, Any] = {
-            "shape": self.shape,
-            "classes": self.classes,
-            "context": self.context,
-            "missing": self.missing,
-        }
-        self._schema = Schema(**settings)
-
-        specs = {"prior": prior, "encoder": encoder, "decoder": decoder, "net": net}
-        built, described = parts.build(specs, latent, self._schema)
-        self.prior, self.encoder, self.decoder = built["prior"], built["encoder"], built["decoder"]
-        self.latent: int = described["latent"]
-        self.history = History()  #: that of the latest `fit`, even an interrupted one
-        self._arguments: dict[str, Any] = described | settings
-        self._width = parts.check(self, self.latent, self._schema)
-        self._name = _unique_name()
-
-    def model(self, x: Tensor | None = None, y: Tensor | None = None, *, n: int = 1) -> Tensor:
-        """p(x, z) = p(x|z) p(z), with the sites `z` and `x` in the plate `batch`.
-
-        With `x=None` it draws `n` examples, or one for each row of `y`.
-        """
-        x, y, n = self._enter(x, y, n)
-        with pyro.plate("batch", n, dim=-1):
-            z = pyro.sample("z", to_pyro(self.prior()))
-            likelihood = self._decode(z, y)
-            if x is not None:
-                x = parts.cast(self.decoder, x, z.dtype)
-                if self.missing:
-                    likelihood, x = observed(likelihood, x)
-            return pyro.sample("x", to_pyro(likelihood), obs=x)
-
-    def guide(self, x: Tensor | None = None, y: Tensor | None = None, *, n: int = 1) -> Tensor:
-        """q(z|x), with the site `z` in the plate `batch`. With `x=None` it is the prior."""
-        x, y, n = self._enter(x, y, n)
-        with pyro.plate("batch", n, dim=-1):
-            return pyro.sample("z", to_pyro(self.prior() if x is None else self._encode(x, y), remember=True))
+    @cached_property
+    def history(self) -> History:
+        """That of the latest `fit`, even an interrupted one."""
+        return History()
 
     def fit(
         self,
@@ -159,137 +103,123 @@ class VAE(nn.Module):
             callbacks: Functions called as `callback(vae, history)` after each epoch.
             progress: Show a progress bar.
         """
-        request = training.Request(
-            epochs, batch_size, lr, optimizer, objective, beta, warmup, patience, only, precision
+        request = Request(epochs, batch_size, lr, optimizer, objective, beta, warmup, patience, only, precision)
+        if resume and run_dir is None:
+            raise ValueError("resume=True needs the run_dir to resume")
+        folder = None if run_dir is None else RunFolder(run_dir, resume)
+        with launch.launch(self, data, val, request, device, callbacks, progress, folder) as (self.history, run):
+            run()
+        return self.history
+
+    def trainer(
+        self,
+        data: Any,
+        *,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
+        objective: Any = "elbo",
+        beta: float = 1.0,
+        warmup: float = 0.0,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+    ) -> Trainer:
+        """The `SVI` that `fit` would drive, for a loop of your own. The arguments are those of `fit`.
+
+        The model is moved and initialised as by `fit`. With `epochs` the learning rate decays to zero over that
+        many passes through `data`; without, it stays constant.
+        """
+        request = Request(
+            epochs, batch_size, lr, optimizer, objective, beta, warmup, precision=precision, own_loop=True
         )
-        return training.fit(self, data, val, request, device, run_dir, resume, callbacks, progress)
+        return launch.make_trainer(self, data, request, device)
 
     def initialize(self, data: Any) -> Self:
         """Set the parts' scales and starting values from training rows. A new model's first `fit` does."""
-        rows = evaluation.rows_of(self, data).check()
-        self._initialize(rows.sample(max(256, rows.block)), parts.KINDS)
-        self._remember(rows.schema.columns)
+        rows = Tracer(self).open(data).check()
+        with turn:
+            learning.initialize(self, rows, learning.draw_sample(rows), self.parts)
         return self
 
     def evaluate(self, data: Any, samples: int = 100) -> Report:
         """The ELBO, its two terms and the log-likelihood, from `samples` posterior draws for each row."""
-        return evaluation.evaluate(self, data, samples)
+        return verbs.evaluate(self, data, samples)
 
     def log_prob(self, data: Any, samples: int = 100) -> Tensor:
         """The importance-sampled log p(x) of each row, or of its observed cells: an anomaly score."""
-        return evaluation.log_prob(self, data, samples)
+        return verbs.log_prob(self, data, samples)
 
     def embed(self, data: Any) -> Tensor:
-        """The posterior mean of each row."""
-        return evaluation.embed(self, data)
+        """The posterior mean of each row. With several latent sites, their means side by side."""
+        return verbs.embed(self, data)
 
     def reconstruct(self, data: Any, sample: bool = False) -> Tensor:
         """The decoder's mean at each row's embedding or, with `sample`, at a posterior draw."""
-        return evaluation.reconstruct(self, data, sample)
+        return verbs.reconstruct(self, data, sample)
 
     def generate(self, n: int, y: Any = None) -> Tensor:
         """The decoder's mean at `n` draws from the prior. `y` is one label or context, or one for each."""
         n = integer("n", n, 0)
-        return evaluation.decode(self, n, evaluation.conditions(self, y, n))
+        return verbs.decode(self, n, verbs.chosen_y(self, y, n))
 
     def sample(self, n: int, y: Any = None) -> Tensor:
         """`n` draws from the model: as `generate`, with the decoder's noise."""
         n = integer("n", n, 0)
-        return evaluation.decode(self, n, evaluation.conditions(self, y, n), sample=True)
+        return verbs.decode(self, n, verbs.chosen_y(self, y, n), sample=True)
 
     def interpolate(self, a: Any, b: Any, steps: int = 10) -> Tensor:
         """The decoder's mean at `steps` points on the line between two examples' embeddings."""
-        return evaluation.interpolate(self, a, b, steps)
+        return verbs.interpolate(self, a, b, steps)
 
     def impute(self, data: Any, samples: int = 100) -> Tensor:
         """The data, with each NaN replaced by its posterior mean. Needs `missing=True`."""
-        return evaluation.impute(self, data, samples)
+        return verbs.impute(self, data, samples)
 
     def with_prior(self, prior: Spec) -> Self:
         """A copy with a fresh prior, which `fit(data, only="prior")` then trains."""
-        twin = copy.deepcopy(self)
+        if not structure_of(self).uses_prior:
+            raise ValueError(f"{type(self).__name__}.model does not call self.prior, so another would change nothing")
+        with turn:
+            twin = copy.deepcopy(self)
         with allowance():
-            module, twin._arguments["prior"] = parts.build_prior(prior, self.latent, self._schema, twin.encoder)
-        twin.prior = parts.adopt(module.to(first_tensor(self)).train(self.training))
-        twin.history = History()
-        twin._width = parts.check(twin, self.latent, self._schema)
+            module, described = building.build_prior(prior, self.latent, self.schema, twin.encoder)
+        twin.prior = initializing.adopt(module.to(first_tensor(self)).train(self.training))
+        twin.config, twin.history = replace(self.config, prior=described), History()
+        building.check(twin.parts, self.latent, self.schema)
         return twin
+
+    def param(self, name: str) -> Tensor:
+        """The constrained value of a `pyro.param` site in a subclass's `model` or `guide`."""
+        structure_of(self)  # which runs them, and so learns the constraints
+        if self.site_parameters.find(name) is None:
+            raise KeyError(f"the model has no pyro.param {name!r}, or has not run yet")
+        return self.site_parameters.value(name)
 
     def save(self, path: PathLike) -> Path:
         """Write the model as one safetensors file."""
         return saving.save(self, path)
 
     @classmethod
-    def load(cls, path: PathLike, **parts: Spec) -> "VAE":
-        """Read a saved model onto the CPU. Pass again any part that was given as a factory or module."""
+    def load(cls, path: PathLike, **parts: Any) -> Self:
+        """Read a saved model onto the CPU. Pass again any part, or other argument, that was not a plain value."""
         return saving.load(cls, path, parts)
 
     @property
-    def columns(self) -> list[str] | None:
+    def columns(self) -> list[Hashable] | None:
         """The columns of the DataFrame that the model was fitted on, in the order of its results."""
-        return self._schema.columns.get("x")
-
-    def _enter(self, x: Tensor | None, y: Tensor | None, n: int) -> tuple[Tensor | None, Tensor | None, int]:
-        """The arguments of `model` and `guide` as the parts take them, and the number of rows."""
-        if x is not None:
-            x = self._schema.rows(x)
-            n = x.shape[0]
-        if in_verb.get():  # the verb has checked y, and trains without the parameter store
-            return x, self._vector(y), n
-        self._register()
-        if not self._schema.conditional:
-            return x, None, n
-        if x is None and n == 1 and y is not None:
-            n = max(1, torch.as_tensor(y).numel() // (self.context or 1))
-        return x, evaluation.conditions(self, y, n), n
-
-    def _register(self) -> None:
-        # The store keeps the first tensor that it sees under a name, so each instance needs its own names.
-        for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                pyro.param(f"{self._name}.{name}", parameter)
-
-    def _vector(self, y: Tensor | None) -> Tensor | None:
-        """Labels as one-hot vectors, and contexts as they are."""
-        if y is None or not self.classes:
-            return y
-        return (y[..., None] == torch.arange(self.classes, device=y.device)).to(first_tensor(self).dtype)
-
-    def _encode(self, x: Tensor, y: Tensor | None) -> Distribution:
-        return parts.call(self.encoder, x, y, first_tensor(self).dtype)
-
-    def _decode(self, z: Tensor, y: Tensor | None) -> Distribution:
-        return parts.call(self.decoder, z, None if y is None else y.expand(*z.shape[:-1], -1), z.dtype)
-
-    def _initialize(self, sample: Batch, kinds: Iterable[str]) -> None:
-        x, y = sample.to(first_tensor(self).device)
-        for kind in reversed(list(kinds)):  # the prior comes last, since it may use the encoder
-            parts.initialize(self.get_submodule(kind), Batch(x, self._vector(y)), first_tensor(self).dtype)
-
-    def _remember(self, columns: Mapping[str, list[str]]) -> None:
-        self._schema = replace(self._schema, columns=dict(columns))
-
-    def __getstate__(self) -> dict[str, Any]:
-        for parameter in self.parameters():  # Pyro's weak reference cannot be pickled; it sets it again
-            vars(parameter).pop("unconstrained", None)
-        return super().__getstate__()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_name": _unique_name()})
+        return self.schema.columns
 
     def __repr__(self) -> str:
-        settings = [f"{key}={value}" for key, value in self._arguments.items() if value and key not in saving.PLUGS]
-        lines = [f"VAE({', '.join(settings)})"]
+        arguments = saving.describe(self)["arguments"]
+        settings = [f"{key}={value}" for key, value in arguments.items() if value and key not in saving.PLUGS]
+        lines = [f"{type(self).__name__}({', '.join(settings)})"]
         for kind in saving.PLUGS:
-            described = self._arguments[kind]
+            described = arguments[kind]
             options = ", ".join(f"{key}={value}" for key, value in described.get("options", {}).items())
             text = described.get("name") or described["given"]
             text += f"({options})" if options else ""
-            if kind != "net":
-                text += f", {sum(p.numel() for p in self.get_submodule(kind).parameters()):,} weights"
+            if kind in self.parts:
+                text += f", {sum(p.numel() for p in self.parts[kind].parameters()):,} weights"
             lines.append(f"  {kind + ':':<9}{text}")
         return "\n".join(lines)
-
-
-def _unique_name() -> str:
-    return f"vae_{uuid.uuid4().hex[:12]}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from pyro_vae.files import storage
+from pyro_vae import files
 
 sys.path.insert(0, "tests")
 from helpers import fit, rows, tiny
@@ -25,7 +25,7 @@ MODELS = [
 ]
 
 for *parts, settings in MODELS:
-    path = Path(f"tests/saved/format-{storage.FORMAT}/{'-'.join(parts)}.safetensors")
+    path = Path(f"tests/saved/format-{files.FORMAT}/{'-'.join(parts)}.safetensors")
     if path.exists():
         continue
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from pyro_vae.files.storage import FORMAT
+from pyro_vae.files import FORMAT
 
 sys.path.insert(0, "tests")
 from helpers import stop_at

@@ -29,12 +29,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from pyro_vae import VAE, datasets, plot, testing
-from pyro_vae.inference import evaluation
+from pyro_vae.inference.tracer import Tracer
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
-from pyro_vae.runtime import running
-from pyro_vae.training import Request, plan
-from pyro_vae.training.loop import Trainer
-from pyro_vae.training.processes import Processes
+from pyro_vae.training import plan
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Synchronization debug mode")]
 KINDS = {"prior": PRIORS, "encoder": ENCODERS, "decoder": DECODERS}
@@ -153,25 +150,25 @@ def test_graphs_follow_a_callback_and_survive_a_result_that_is_kept(replays, mon
 
 @pytest.mark.parametrize("optimizer", [None, lambda p: torch.optim.Adam(p, fused=True)], ids=["default", "fused"])
 def test_a_step_never_waits_and_skips_what_is_not_finite(optimizer, digits, replays):
-    vae, request = VAE("maf").cuda(), Request(optimizer=optimizer)
-    trainer = Trainer(vae, evaluation.rows_of(vae, digits), None, request, Processes(torch.device("cuda", 0)), 0)
-    trainer.start(None, None)
-    step, batches = trainer.step, list(trainer.rows.epoch(256, 0, slice(None)))
-    step.attach()
-    with running(vae, training=True, bf16=trainer.plan.bf16):
-        for number in range(2):
-            step.step(batches[number], number)
+    vae = VAE("maf")
+    trainer, held = vae.trainer(digits, optimizer=optimizer), Tracer(vae).open(digits)
+    held.hold(torch.device("cuda", 0))
+    batches = list(held.epoch(256, 0, slice(None)))
+    with trainer.stepping():
+        for batch in batches[:2]:
+            trainer.step(batch, wait=False)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            step.step(batches[2], 2)
-            step.step(batches[-1], 3)  # the short batch takes the plain step
+            trainer.step(batches[2], wait=False)
+            trainer.step(batches[-1], wait=False)  # the short batch takes the plain step
         finally:
             torch.cuda.set_sync_debug_mode("default")
         before = copy.deepcopy(vae)
-        trainer.rows.x.fill_(math.nan)
-        step.step(batches[3], 4)
-    step.forget()
-    assert len(replays) == 2 and step.totals[2:].tolist() == [3 * 256 + 16, 1] and same_weights(vae, before)
+        held.x.fill_(math.nan)
+        trainer.step(batches[3], wait=False)
+    trainer.backend.forget()
+    totals = trainer.read_totals()
+    assert len(replays) == 2 and (totals["rows"], totals["skipped"]) == (3 * 256 + 16, 1) and same_weights(vae, before)
 
 
 def test_resuming_is_exact(replays, tmp_path):

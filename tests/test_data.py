@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils import data as td
 
 from pyro_vae import VAE, datasets
-from pyro_vae.inference import evaluation
+from pyro_vae.inference.tracer import Tracer
 
 X = rows(50)
 
@@ -140,7 +140,7 @@ def test_streams_longer_than_a_block(monkeypatch):
     monkeypatch.setattr("pyro_vae.data.rows.BLOCK", 6 * 12)
     vae = tiny()
     for stream in (Streamed(X), td.DataLoader(Streamed(X), 7)):
-        opened = evaluation.rows_of(vae, stream).check()
+        opened = Tracer(vae).open(stream).check()
         assert sum(batch.x.sum(0) for batch in opened.epoch(5, 0, slice(None))).equal(X.sum(0))
         assert_close(vae.embed(stream), vae.embed(X))
 
@@ -279,7 +279,7 @@ def test_impute_joins_its_passes(monkeypatch):
     vae, x = tiny(decoder="gaussian", missing=True), rows(3, decoder="gaussian")
     x[:, 0] = math.nan
     whole = vae.impute(x, 20_000)
-    monkeypatch.setattr(evaluation, "capacity", lambda vae: 3000)
+    monkeypatch.setattr(Tracer, "capacity", 3000)
     assert_close(vae.impute(x, 20_000), whole, atol=0.1, rtol=0)
 
 

@@ -35,17 +35,17 @@ whole = new()
 result["history"] = fit(whole, x, **options).train_loss
 result["weights"] = nn.utils.parameters_to_vector(whole.parameters()).tolist()
 
-from pyro_vae.training.loop import Trainer
-epoch = Trainer._epoch
+from pyro_vae.training.loop import Loop
+epoch = Loop._train
 def halting(self, *arguments):
     if len(self.history) == 38:
         raise KeyboardInterrupt
     epoch(self, *arguments)
-Trainer._epoch = halting
+Loop._train = halting
 try:
     fit(new(), x, run_dir="resumed", **options)
 except KeyboardInterrupt:
-    Trainer._epoch = epoch
+    Loop._train = epoch
 resumed = new()
 assert fit(resumed, x, run_dir="resumed", resume=True, **options).train_loss == result["history"]
 assert same_weights(resumed, whole)

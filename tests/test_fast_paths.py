@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,17 +18,17 @@ from pyro_vae.backends.branches import Branches
 from pyro_vae.backends.capture import record
 from pyro_vae.data import Batch
 from pyro_vae.distributions import flows
-from pyro_vae.inference import evaluation
+from pyro_vae.inference.tracer import Tracer
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
 from pyro_vae.runtime import CPU, first_tensor, running
 from pyro_vae.training import Request, plan
 from pyro_vae.training.optimizer import AdamW
 from pyro_vae.training.processes import Processes
-from pyro_vae.training.step import Step
+from pyro_vae.training.step import Trainer
 
 
 def make_plan(vae, x, **options):
-    return plan.make_plan(Request(**options), vae, evaluation.rows_of(vae, x), False)
+    return plan.make_plan(Request(**options), Tracer(vae), Tracer(vae).open(x), False)
 
 
 @pytest.mark.parametrize("parts", EVERY_PART, ids=str)
@@ -91,7 +92,7 @@ class Counting(priors.Normal):
     calls = 0
 
     def forward(self):
-        self.calls += 1
+        self.calls += self.training
         return super().forward()
 
 
@@ -274,9 +275,10 @@ def test_a_step_runs_on_the_meta_device(parts):
     """It holds no values, so any scalar read fails, and so does any tensor left on the CPU."""
     vae = tiny(**parts)
     batch = Batch(torch.ones(8, *vae.shape), torch.zeros(8) if vae.classes else None)
-    counted = evaluation.rows_of(vae, batch)
+    counted = Tracer(vae).open(batch)
     vae.to("meta")
-    step = Step(vae, plan.make_plan(Request(), vae, counted, False), Request(), Processes(CPU))
-    with running(vae, training=True, bf16=True), Operations() as operations:
-        step.step(batch.to(first_tensor(vae).device), 0)
+    step = Trainer(Tracer(vae), plan.make_plan(Request(), Tracer(vae), counted, False), Request(), Processes(CPU))
+    step.plan = replace(step.plan, bf16=True)
+    with step.stepping(), Operations() as operations:
+        step.step(*batch.to(first_tensor(vae).device), wait=False)
     assert operations.names.count("_fused_adamw_.default") == 2 and step.totals.is_meta

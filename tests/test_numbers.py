@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from pyro_vae import VAE
 from pyro_vae.distributions import likelihoods
-from pyro_vae.inference import evaluation
+from pyro_vae.inference.tracer import Tracer
 from pyro_vae.registry import PRIORS
 from pyro_vae.training.objectives import Objective
 
@@ -38,7 +38,7 @@ def test_priors_integrate_to_one(prior, latent):
 def test_log_prob_agrees_with_quadrature(encoder, latent, capacity, monkeypatch):
     vae, x = tiny("maf", encoder, latent=latent), rows(200)
     fit(vae, x, epochs=15, lr=0.01)
-    monkeypatch.setattr(evaluation, "capacity", lambda vae: capacity)
+    monkeypatch.setattr(Tracer, "capacity", capacity)
     z, log_cell = lattice(latent)
     with torch.no_grad():
         joint = vae.prior().log_prob(z) + vae.decoder(z).log_prob(x[:5, None])
@@ -54,7 +54,7 @@ def test_loss_and_gradients_equal_stock_for_the_same_draws(encoder):
     vae, x = shake(tiny("maf", encoder)), rows()
     ours, stock = (
         repeatably(elbo.differentiable_loss, vae.model, vae.guide, x)
-        for elbo in (Objective(1, torch.ones(())), Trace_ELBO())
+        for elbo in (Objective(Tracer(vae), torch.ones(())), Trace_ELBO())
     )
     assert_close(ours, stock)
     exact = torch.cat(
@@ -70,7 +70,9 @@ def test_loss_and_gradients_equal_stock_for_the_same_draws(encoder):
 @pytest.mark.parametrize(("prior", "encoder"), [("maf", "diagonal"), ("vamp", "full")])
 def test_low_variance_gradients_have_the_plain_mean(prior, encoder, draws, beta):
     vae, x = shake(tiny(prior, encoder, net="mlp"), 0.2), rows(2).repeat(30_000, 1)
-    ours = repeatably(Objective(draws, torch.tensor(beta)).differentiable_loss, vae.model, vae.guide, x)
+    ours = repeatably(
+        Objective(Tracer(vae), torch.tensor(beta), draws, draws > 1).differentiable_loss, vae.model, vae.guide, x
+    )
     q = vae.encoder(x)
     z = repeatably(q.rsample, (draws,))
     log_weights = vae.decoder(z).log_prob(x) + beta * (vae.prior().log_prob(z) - q.log_prob(z))
@@ -83,12 +85,13 @@ def test_low_variance_gradients_have_the_plain_mean(prior, encoder, draws, beta)
 def test_iwae_equals_renyi():
     vae, x = shake(tiny("maf")), rows()
     stock = RenyiELBO(0, num_particles=5, vectorize_particles=True, max_plate_nesting=1)
-    ours = repeatably(Objective(5, torch.ones(())).differentiable_loss, vae.model, vae.guide, x)
+    ours = repeatably(Objective(Tracer(vae), torch.ones(()), 5, True).differentiable_loss, vae.model, vae.guide, x)
     assert ours.item() == pytest.approx(repeatably(stock.loss, vae.model, vae.guide, x), rel=1e-5)
 
 
 def test_fit_takes_the_step_that_the_mean_loss_gives():
     vae, x = shake(tiny("maf", "iaf", net="mlp")), rows(1).repeat(40_000, 1)  # mlp has no dropout
+    vae.initialize(rows())
     expected = gradient(vae, Trace_ELBO().differentiable_loss(vae.model, vae.guide, x)) / len(x)
     before = nn.utils.parameters_to_vector(vae.parameters())
     fit(vae, x, epochs=1, batch_size=len(x), optimizer=lambda p: torch.optim.SGD(p, lr=1.0))

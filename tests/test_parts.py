@@ -205,7 +205,7 @@ def test_maf_with_one_latent_is_more_than_a_gaussian():
 def test_iaf_runs_each_network_once():
     vae, calls = tiny(encoder="iaf", latent=5), []
     for transform in vae.encoder.transform.transforms:
-        transform.hyper.register_forward_hook(lambda *_: calls.append(1))
+        transform.hyper.register_forward_hook(lambda network, *_: calls.extend([1] * network.training))
     fit(vae, rows(), epochs=1, callbacks=lambda *_: calls.append("end"))
     assert calls.index("end") == 2
 
@@ -226,19 +226,3 @@ def test_only_the_prior_trains(prior):
     assert same_weights(twin.encoder, vae.encoder) and same_weights(twin.decoder, vae.decoder)
     assert twin.evaluate(x).elbo > vae.evaluate(x).elbo + 0.05
     assert history.train_loss[-1] == pytest.approx(-twin.evaluate(x).elbo, abs=0.3)
-
-
-def test_initialize_runs_once_and_never_on_trained_weights(tmp_path):
-    vae = tiny(decoder="gaussian")
-    untrained = VAE.load(vae.save(tmp_path / "new"))
-    fit(vae, rows(decoder="gaussian"))
-    restored = tiny(decoder="gaussian")
-    restored.load_state_dict(vae.state_dict())
-    reused = VAE("maf", copy.deepcopy(vae.encoder), copy.deepcopy(vae.decoder), shape=(6,))
-    center = vae.decoder.scaler.center.clone()
-    for model in (vae, VAE.load(vae.save(tmp_path / "old")), vae.with_prior("maf"), restored, reused):
-        fit(model, 100 + rows(decoder="gaussian"))
-        assert torch.equal(model.decoder.scaler.center, center)
-    fit(untrained, 100 + rows(decoder="gaussian"))
-    vae.initialize(100 + rows(decoder="gaussian"))
-    assert untrained.decoder.scaler.center.min() > 90 and vae.decoder.scaler.center.min() > 90

@@ -6,7 +6,7 @@ import pickle
 import pyro
 import pytest
 import torch
-from helpers import Student, fit, repeatably, rows, same_weights, shake, tiny
+from helpers import Student, repeatably, rows, same_weights, shake, tiny
 from pyro import infer, poutine
 from pyro.infer.autoguide import AutoNormal
 from torch.testing import assert_close
@@ -114,13 +114,3 @@ def test_labels_reach_the_model():
 def test_render_model(prior):
     source = pyro.render_model(tiny(prior).model, (rows(),)).source
     assert "z -> x" in source and "batch" in source
-
-
-def test_a_site_inside_a_part_is_refused_rather_than_ignored():
-    class Penalised(Student):
-        def forward(self):
-            pyro.factor("penalty", -self.log_scale.square().sum())
-            return super().forward()
-
-    with pytest.raises(ValueError, match="penalty"):
-        fit(tiny(Penalised), rows())

@@ -11,8 +11,7 @@ from helpers import repeatably, rows, same_weights, shake, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyro_vae import VAE, registry
-from pyro_vae.files import storage
+from pyro_vae import VAE, files, registry
 
 KEPT = sorted((Path(__file__).parent / "saved").glob("format-*/*.safetensors"))
 
@@ -39,7 +38,7 @@ def test_models_of_earlier_releases_open_whole(path):
 
 
 def test_every_built_in_part_has_a_kept_model():
-    kept = [storage.read("model", path)[1]["arguments"] for path in KEPT]
+    kept = [files.read("model", path)[1]["arguments"] for path in KEPT]
     for names in (registry.PRIORS, registry.ENCODERS, registry.DECODERS, registry.NETS):
         assert {arguments[names.kind]["name"] for arguments in kept} == set(names)
 
@@ -61,9 +60,9 @@ def test_tied_weights_are_saved(tmp_path):
 
 def edited(change):
     def write(path):
-        tensors, content = storage.read("model", path)
+        tensors, content = files.read("model", path)
         change(content)
-        path.write_bytes(storage.encode("model", tensors, content))
+        path.write_bytes(files.encode("model", tensors, content))
 
     return write
 
@@ -81,7 +80,7 @@ def option(kind, **options):
         (lambda path: torch.save({}, path), "pickle"),
         (lambda path: path.write_bytes(pickle.dumps([1])), "pickle"),
         (lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path), "did not write"),
-        (edited(lambda content: content.update(format=2)), "newer"),
+        (edited(lambda content: content.update(format=files.FORMAT + 1)), "newer"),
         (edited(lambda content: content.pop("arguments")), "do not fit"),
         (edited(lambda content: content["arguments"].update(shape=[10**5, 10**5])), "what the file holds"),
         (edited(lambda content: content["arguments"]["prior"].update(name="os.system")), "unknown prior"),

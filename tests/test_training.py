@@ -13,7 +13,7 @@ from helpers import OwnEncoder, Student, fit, python, repeatably, rows, same_wei
 from torch import nn
 
 from pyro_vae import VAE
-from pyro_vae.inference import evaluation
+from pyro_vae.inference.tracer import Tracer
 from pyro_vae.training import Request, plan
 
 
@@ -58,8 +58,8 @@ def test_a_small_table_is_learned_and_not_memorised():
 
 def test_a_million_rows_get_few_epochs():
     vae = tiny()
-    many = evaluation.rows_of(vae, torch.zeros(1, 6).expand(10**6, 6))
-    assert plan.make_plan(Request(), vae, many, False).epochs <= 5
+    many = Tracer(vae).open(torch.zeros(1, 6).expand(10**6, 6))
+    assert plan.make_plan(Request(), Tracer(vae), many, False).epochs <= 5
 
 
 @pytest.mark.parametrize(

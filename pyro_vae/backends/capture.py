@@ -35,7 +35,9 @@ def record(function: Callable, inputs: Sequence[Tensor]) -> fx.GraphModule:
     except RuntimeError as error:
         if "tracing tensor" not in str(error):
             raise
-        raise ValueError("a part reads a tensor's value in Python: remove its capturable = True") from error
+        raise ValueError(
+            "the model or a part reads a tensor's value in Python: remove its capturable = True"
+        ) from error
     # An unused draw still moves the generator.
     module.graph.eliminate_dead_code(lambda node: node.is_impure() or is_random(node.target))
     return module

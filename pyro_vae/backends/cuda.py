@@ -1,19 +1,50 @@
 """Runs recorded operations on a GPU, and launches all of a step's kernels at once as a CUDA graph."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .base import Backend, signature
 from .branches import Branches, computes
 from .capture import record, rehearsal
 
 LANES = 6  #: the streams over which a graph branches
 BRANCH_BYTES = 2**30  #: branching keeps all of a step's results. With more than this, its kernels fill the GPU anyway
+
+
+class CudaGraphs(Backend):
+    """The back end for a GPU. Work is launched as one graph once its recording has proved to allow that."""
+
+    def __init__(self, module: nn.Module, sizes: Collection[int]):
+        super().__init__(module, sizes)
+        self.graphs: dict[Any, Graph] = {}
+        self.self_contained = False  # whether the latest `compute` was
+
+    def record(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
+        return Recording(function, inputs, self.module.buffers())
+
+    def compute(self, function: Callable, *inputs: Tensor) -> None:
+        route = self._route(function, inputs)
+        route(*inputs)
+        self.self_contained = isinstance(route, Recording) and route.self_contained
+
+    def launch(self, function: Callable, *inputs: Tensor, key: Any) -> None:
+        key = (key, *signature(inputs))
+        if key in self.graphs:
+            self.graphs[key](function, inputs)
+            return
+        function(*inputs)
+        if self.self_contained:
+            self.graphs[key] = Graph(beside=self.graphs.values())
+
+    def forget(self) -> None:
+        super().forget()
+        self.graphs = {}  # left to the garbage collector, a graph could break a later capture
 
 
 class Recording:

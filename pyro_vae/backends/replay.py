@@ -14,10 +14,18 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
 from ..runtime import CPU
+from .base import Backend
 from .capture import addresses, is_random, record, rehearsal
 from .kernels import onednn_linear, suits_onednn
 
 aten = torch.ops.aten
+
+
+class FixedMemory(Backend):
+    """The back end for a CPU."""
+
+    def record(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
+        return Replay(function, inputs, self.module.buffers())
 
 
 class Replay:

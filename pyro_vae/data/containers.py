@@ -1,6 +1,7 @@
-"""Arrays of every kind behind one interface. pandas and SciPy are recognised, never imported."""
+"""Arrays of every kind behind one interface. Libraries of frames and sparse matrices are recognised, never imported."""
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from torch import Tensor
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16, torch.float32)
 
 
-def column_names(data: Any) -> list[str] | None:
-    """A DataFrame's column names, or None for any other container."""
-    return [str(name) for name in data.columns] if hasattr(data, "columns") else None
+def column_names(data: Any) -> list[Hashable] | None:
+    """The column names of a pandas, polars or pyarrow frame, or None for any other container."""
+    # pyarrow's `columns` are the values, and pandas makes an attribute of any name in the data.
+    names = getattr(data, "column_names" if hasattr(type(data), "column_names") else "columns", None)
+    return None if names is None or getattr(data, "ndim", 2) != 2 else list(names)
 
 
-def as_array(data: Any, columns: list[str] | None = None) -> Any:
+def as_array(data: Any, columns: list[Hashable] | None = None) -> Any:
     """Something with a `shape` whose rows `take` can read. Only a DataFrame or a list is copied."""
     if isinstance(data, Tensor):
         data = data.detach() if data.layout == torch.strided else data.detach().to_sparse_coo().coalesce()
@@ -23,10 +26,10 @@ def as_array(data: Any, columns: list[str] | None = None) -> Any:
         data = data.tocsr()
     elif hasattr(data, "iloc"):
         data = _from_pandas(data, columns)
+    elif names := column_names(data):
+        names = names if columns is None else [names[k] for k in _positions(names, columns)]
+        data = np.stack([_numbers(name, np.asarray(data[name])) for name in names], 1)
     elif not isinstance(data, np.ndarray):
-        if columns is not None and hasattr(data, "columns"):
-            _positions(column_names(data) or [], columns)
-            data = data[columns]
         data = np.asarray(data)
 
     if data.is_complex() if isinstance(data, Tensor) else data.dtype.kind not in "biuf":
@@ -49,8 +52,9 @@ def take(array: Any, index: Tensor | None = None) -> Tensor:
     return torch.from_numpy(np.asarray(np.ma.filled(rows, np.nan)))
 
 
-def _positions(names: list[str], columns: list[str]) -> list[int]:
-    """Where each of the model's `columns` stands among `names`."""
+def _positions(names: list[Hashable], columns: list[Hashable]) -> list[int]:
+    """Where each of the model's `columns` stands among `names`. They are compared as text, as a CSV file has them."""
+    names, columns = [str(name) for name in names], [str(name) for name in columns]
     if names == columns:
         return list(range(len(names)))
     lacking, extra = list(Counter(columns) - Counter(names)), list(Counter(names) - Counter(columns))
@@ -65,26 +69,32 @@ def _positions(names: list[str], columns: list[str]) -> list[int]:
     return [where[name] for name in columns]
 
 
-def _from_pandas(data: Any, columns: list[str] | None) -> np.ndarray:
+def _from_pandas(data: Any, columns: list[Hashable] | None) -> np.ndarray:
     if data.ndim == 1:  # one column, or one row whose index names the columns
         if columns is not None and len(columns) > 1:
             return _from_pandas(data.to_frame().T, columns)
         return _from_pandas(data.to_frame(), None)[:, 0]
     if columns is not None:
-        data = data.iloc[:, _positions(column_names(data) or [], columns)]
+        data = data.iloc[:, _positions(list(data.columns), columns)]
     narrow = all(dtype == np.float32 for dtype in data.dtypes)
-    array = np.empty(data.shape, np.float32 if narrow else np.float64)
+    array = np.full(data.shape, np.nan, np.float32 if narrow else np.float64)
     for position, (name, column) in enumerate(data.items()):
-        values = column.dropna()
-        kind = getattr(column.dtype, "categories", column).dtype.kind
-        if kind not in "biuf":
-            # Objects that are numbers, such as decimals or booleans beside None, are fine.
-            odd = next((value for value in values if kind != "O" or not hasattr(value, "__float__")), None)
-            if odd is not None:
-                raise TypeError(
-                    f"column {name!r} holds {'text' if isinstance(odd, str) else type(odd).__name__} such as "
-                    f"{odd!r}: drop it, or turn it into numbers (pandas.get_dummies, pandas.to_numeric)"
-                )
-        array[:, position] = np.nan
-        array[column.notna().to_numpy(bool), position] = values.to_numpy(array.dtype)
+        numeric = getattr(column.dtype, "categories", column).dtype.kind in "biuf"
+        values = column.dropna().to_numpy(array.dtype if numeric else object)
+        array[column.notna().to_numpy(bool), position] = _numbers(name, values)
     return array
+
+
+def _numbers(name: Hashable, values: np.ndarray) -> np.ndarray:
+    """A column as numbers. Objects that are numbers, such as decimals or booleans beside None, are fine."""
+    if values.dtype.kind in "biuf":
+        return values
+    for value in values:
+        if value is not None and (
+            isinstance(value, (str, np.datetime64, np.timedelta64)) or not hasattr(value, "__float__")
+        ):
+            raise TypeError(
+                f"column {name!r} holds {'text' if isinstance(value, str) else type(value).__name__} such as "
+                f"{value!r}: drop it, or turn it into numbers (pandas.get_dummies, pandas.to_numeric)"
+            )
+    return values.astype(np.float64)

@@ -1,12 +1,14 @@
 """Rows that come from a `Dataset` or a `DataLoader`."""
 
 import math
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,6 +18,20 @@ from .containers import as_array, take
 from .rows import Indexed, Rows
 from .schema import Batch, Schema
 
+_LOADER_OPTIONS = (
+    *("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory", "timeout"),
+    *("persistent_workers", "prefetch_factor"),
+)
+
+
+class _Wanted:
+    """A batch sampler that gives the batches it was last handed."""
+
+    batches: Sequence[Tensor] = ()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (index.tolist() for index in self.batches)
+
 
 class Items(Indexed):
     """Rows of a map-style dataset, read again each time so that its augmentations stay alive."""
@@ -24,28 +40,35 @@ class Items(Indexed):
 
     def __init__(self, schema: Schema, dataset: Any, loader: DataLoader | None = None):
         super().__init__(schema)
-        self.dataset, self.loader = dataset, loader
-        self.index = torch.arange(len(dataset))
+        self.dataset, self.index = dataset, torch.arange(len(dataset))
         self.sampler: Any = None  # the loader's batches, unless they are a plain shuffle
+        options = {}
         if loader is not None:
-            self.index = _sampled(loader)
+            self.index, self.sampler = _sampled(loader), _batch_sampler(loader)
             self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-            sampler: Any = loader.sampler
-            plain = type(sampler) is torch_data.RandomSampler and not (sampler.replacement or loader.drop_last)
-            if not plain or loader.generator or sampler.generator or len(sampler) != len(dataset):
-                self.sampler = loader.batch_sampler
-
-    def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
-        names = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory", "timeout")
-        options = {name: getattr(self.loader, name) for name in names} if self.loader is not None else {}
+            options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
         if options.get("collate_fn", torch_data.default_collate) is torch_data.default_collate:
             options["collate_fn"] = _collate
-        # With a generator of its own the loader leaves the global one alone, as reading an array does.
-        generator = torch.Generator().manual_seed(torch.initial_seed())
-        lists = [index.tolist() for index in batches]
-        return map(
-            partial(_unpack, self), DataLoader(self.dataset, batch_sampler=lists, generator=generator, **options)
+        # One loader serves every reading, of subsets too, so that persistent workers start once. With a generator
+        # of its own it leaves the global one alone, as reading an array does.
+        self.wanted, self.generator = _Wanted(), torch.Generator()
+        self.loader = DataLoader(dataset, batch_sampler=self.wanted, generator=self.generator, **options)
+
+    def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
+        self.wanted.batches = batches
+        self.generator.manual_seed(torch.initial_seed())
+        return map(partial(_unpack, self), self.loader)
+
+    def ordering(self) -> str:
+        if self.sampler is None:
+            return super().ordering()
+        inner = getattr(self.sampler, "sampler", self.sampler)
+        weights = (
+            f", weights {zlib.crc32(inner.weights.cpu().numpy().tobytes()):x}"
+            if type(inner) is torch_data.WeightedRandomSampler
+            else ""
         )
+        return f"a loader's sampler{weights}, {self.steps(self.batch_size or 1)} steps"
 
     def _labels(self) -> Any:
         return _second(self.dataset[position] for position in self.index.tolist())
@@ -74,16 +97,17 @@ class Stream(Rows):
     def __init__(self, schema: Schema, source: Any):
         super().__init__(schema)
         self.source = source
-        self.own_batches = isinstance(source, DataLoader)
-        self.batch_size = source.batch_size if self.own_batches else None
+        self.is_loader = isinstance(source, DataLoader)
+        self.batch_size = source.batch_size if self.is_loader else None
+        self.own_batches = self.is_loader and not self.batch_size  # its items are batches, which are kept as they are
 
     def _chunks(self, source: Any) -> Iterator[Batch]:
         """The source's batches, less the rows that are not in `index`."""
-        if not self.own_batches:
+        if not self.is_loader:
             source = DataLoader(source, min(self.block, 256), collate_fn=_collate, generator=torch.Generator())
         start = 0
         for collated in source:
-            if self.own_batches and not self.batch_size and self.schema.is_one_row(_shape(collated)):
+            if self.own_batches and self.schema.is_one_row(_shape(collated)):
                 collated = _collate([collated])
             batch = _unpack(self, collated)
             stop = start + len(batch.x)
@@ -98,7 +122,7 @@ class Stream(Rows):
 
     def read(self, size: int) -> Iterator[Batch]:
         source = self.source
-        if self.own_batches and not isinstance(source.dataset, IterableDataset):  # undo its shuffling
+        if self.is_loader and not isinstance(source.dataset, IterableDataset):  # undo its shuffling
             source = DataLoader(source.dataset, None, sampler=_sampled(source).tolist(), collate_fn=source.collate_fn)
         return _regroup(self._chunks(source), size)
 
@@ -117,17 +141,8 @@ class Stream(Rows):
         return sum(1 for _ in self._chunks(self.source)) if self.own_batches else super().steps(size)
 
     def _labels(self) -> Any:
-        found = None if self.own_batches else _second(self.source)
+        found = None if self.is_loader else _second(self.source)
         return None if found is None or self.index is None else found[self.index.numpy()]
-
-    def split(self, count: int) -> tuple[Self, Self]:
-        first, again = (next(self._chunks(self.source)).x.nan_to_num() for _ in range(2))
-        if not torch.equal(first, again):
-            raise ValueError(
-                "this stream differs from one reading to the next, so no rows can be set aside from it: "
-                "pass epochs, and give val as data of its own"
-            )
-        return super().split(count)
 
 
 def _unpack(rows: Rows, collated: Any) -> Batch:
@@ -135,8 +150,21 @@ def _unpack(rows: Rows, collated: Any) -> Batch:
     x, y = (*collated, None)[:2] if isinstance(collated, (tuple, list)) else (collated, None)
     if isinstance(x, (dict, list, tuple)):
         raise TypeError(f"each item of a dataset must be an array x or a pair (x, y), not a {type(x).__name__}")
-    wanted = rows.schema.conditional and y is not None
+    wanted = rows.schema.y_width and y is not None
     return rows.batch(take(as_array(x)), take(as_array(y)) if wanted else None)
+
+
+def _batch_sampler(loader: DataLoader) -> Any:
+    """The batches that a loader asks for, or None if a plain shuffle serves."""
+    sampler: Any = loader.sampler
+    # `shuffle=False` is only DataLoader's default, and rows that are sorted would train badly in their order.
+    if type(sampler) is torch_data.SequentialSampler and loader.batch_size:
+        shuffling = torch_data.RandomSampler(sampler.data_source)
+        return torch_data.BatchSampler(shuffling, loader.batch_size, True) if loader.drop_last else None
+    plain = type(sampler) is torch_data.RandomSampler and not (sampler.replacement or sampler.generator)
+    if plain and not (loader.drop_last or loader.generator) and len(sampler) == len(loader.dataset):  # type: ignore[arg-type]
+        return None
+    return loader.batch_sampler
 
 
 def _sampled(loader: DataLoader) -> Tensor:
@@ -161,7 +189,7 @@ def _sampled(loader: DataLoader) -> Tensor:
 
 def _collate(items: list[Any]) -> Any:
     first = items[0][0] if isinstance(items[0], (tuple, list)) else items[0]
-    if type(first).__module__.startswith("PIL."):
+    if isinstance(first, Image):
         raise TypeError(
             "the dataset gives PIL images: pass it transform=torchvision.transforms.ToTensor() for pixels "
             "from 0 to 1, or PILToTensor() for integers up to 255"

@@ -1,11 +1,13 @@
 """Which kind of rows suits a container."""
 
+from collections.abc import Sized
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from ..datasets import DynamicImages
+from .containers import as_array, take
 from .loaders import Items, Stream
 from .rows import Arrays, Rows
 from .schema import Schema
@@ -31,11 +33,57 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         rows = Arrays(schema, x, y, redraw=isinstance(source, DynamicImages))
         rows.index = rows.index[index]
         return rows
-    return Arrays(schema, *data) if _is_pair(data) else Arrays(schema, data)
+    if not isinstance(data, (tuple, list)) or not data or not hasattr(data[0], "shape"):
+        return Arrays(schema, data)
+    shapes = [_shape(item) for item in data[:3]]
+    several_rows = len(shapes[0]) > 0 and schema.fits(shapes[0][1:]) and not schema.fits(shapes[0])
+    # A pair is `(x, y)`, or the list `[x, y]` that a loader yields. A list of like arrays is a list of rows.
+    if len(data) == 2 and (isinstance(data, tuple) or several_rows or shapes[0] != shapes[1]):
+        rows = Arrays(schema, *data)
+        if schema.y_width or data[1] is None or _are_labels(data[1], rows):
+            return rows
+    elif not several_rows:
+        return Arrays(schema, data)
+    raise ValueError(
+        f"the data is a {type(data).__name__} of arrays with the shapes {', '.join(map(str, shapes))}, which is not "
+        "a pair (x, y) with one label for each row. Join pieces of data into one array first, with pandas.concat, "
+        "torch.cat or torch.stack"
+    )
 
 
-def _is_pair(data: Any) -> bool:
-    """Whether this is `(x, y)`, or the list `[x, y]` that a loader yields, rather than two rows."""
-    if not isinstance(data, (tuple, list)) or len(data) != 2 or not hasattr(data[0], "shape"):
+def looks_like_y(val: Any, rows: Rows) -> bool:
+    """Whether what was passed as `val` is the labels of `rows`, as in scikit-learn's `fit(X, y)`."""
+    shape = () if isinstance(val, (tuple, Dataset, DataLoader)) else _shape(val)
+    if not isinstance(rows, Arrays) or shape not in ((len(rows),), (len(rows), 1)) or len(rows) == 1:
         return False
-    return isinstance(data, tuple) or data[0].shape != getattr(data[1], "shape", None)
+    if isinstance(val, list) and _shape(val[0]):
+        return False
+    return not rows.schema.fits(()) or (_is_real(rows.x) and not _is_real(val))
+
+
+def _are_labels(y: Any, rows: Arrays) -> bool:
+    """Whether the second of a pair, which the model does not use, is one entry for each row and not more rows."""
+    shape = _shape(y)
+    if len(rows) == 1 and shape in ((), (1,)):
+        return rows.x.ndim > 1 or not _is_real(y)
+    if rows.lacked_axis:
+        return False
+    if shape[:1] != (len(rows),):
+        return False
+    if len(shape) == 1:
+        return rows.x.ndim > 1 or not _is_real(y)
+    return not rows.schema.fits(shape[1:])
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    return (len(value),) if isinstance(value, Sized) and not isinstance(value, str) else ()
+
+
+def _is_real(values: Any) -> bool:
+    """Whether any of the values has a fraction, as no label does."""
+    try:
+        return bool((take(as_array(values)) % 1 > 0).any())
+    except TypeError:
+        return False

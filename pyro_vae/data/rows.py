@@ -29,11 +29,11 @@ class Rows:
 
     index: Tensor | None = None  #: which of the source's rows these are; None for a stream not yet counted
     batch_size: int | None = None  #: a loader's own
-    steady = False  #: whether every reading gives the same values
+    repeatable = False  #: whether every reading is sure to give the same values
 
     def __init__(self, schema: Schema):
         self.schema = schema
-        self.block = max(1, BLOCK // math.prod(schema.shape))
+        self.block = max(1, BLOCK // (math.prod(schema.shape) + schema.y_width))
 
     def __len__(self) -> int:
         assert self.index is not None
@@ -50,6 +50,10 @@ class Rows:
     def steps(self, size: int) -> int:
         """The number of batches in an epoch."""
         return math.ceil(len(self) / size)
+
+    def ordering(self) -> str:
+        """What decides the training batches, other than the rows and the batch size."""
+        return "shuffled"
 
     def hold(self, device: torch.device) -> None:
         """Keep the rows on the device, if they are arrays that fit."""
@@ -71,9 +75,14 @@ class Rows:
         if self.index is None:
             self.index = torch.arange(count)
 
+    @property
+    def chunk(self) -> int:
+        """A number of rows that is small enough to stay in the cache."""
+        return max(1, self.block // 16)
+
     def check(self) -> Self:
         """Read every row once, to find a bad one before any work is done."""
-        for _ in self.batches(max(1, self.block // 16)):  # small enough to stay in the cache
+        for _ in self.batches(self.chunk):
             pass
         return self
 
@@ -82,11 +91,6 @@ class Rows:
         rows = copy.copy(self)
         rows.index = self.index[positions.sort().values]
         return rows
-
-    def split(self, count: int) -> tuple[Self, Self]:
-        """The rest, and `count` rows taken at random."""
-        order = torch.randperm(len(self))
-        return self.subset(order[count:]), self.subset(order[:count])
 
     def sample(self, count: int) -> Batch:
         """Up to `count` rows taken at random."""
@@ -113,7 +117,7 @@ class Rows:
 
     def batch(self, x: Tensor, y: Tensor | None) -> Batch:
         x = self.schema.rows(x)
-        return Batch(x, self.schema.conditions(y, len(x)) if self.schema.conditional else None)
+        return Batch(x, self.schema.conditions(y, len(x)) if self.schema.y_width else None)
 
 
 class Indexed(Rows):
@@ -146,17 +150,18 @@ class Arrays(Indexed):
     """Rows of an array `x` and perhaps an array `y`. With `redraw`, `x` holds the probabilities of bits."""
 
     def __init__(self, schema: Schema, x: Any, y: Any = None, redraw: bool = False):
-        self.given_y, y = y, y if schema.conditional else None
-        names = {key: found for key, part in {"x": x, "y": y}.items() if (found := column_names(part))}
-        super().__init__(replace(schema, columns={**names, **schema.columns}))
-        self.x = as_array(x, schema.columns.get("x"))
-        self.y = None if y is None else as_array(y, schema.columns.get("y"))
-        if not self.x.shape or schema.is_one_row(tuple(self.x.shape)):
+        self.given_y, y = y, y if schema.y_width else None
+        names = schema.columns or column_names(x), schema.context_columns or column_names(y)
+        super().__init__(replace(schema, columns=names[0], context_columns=names[1]))
+        self.x = as_array(x, schema.columns)
+        self.y = None if y is None else as_array(y, schema.context_columns)
+        self.lacked_axis = not self.x.shape or schema.is_one_row(tuple(self.x.shape))
+        if self.lacked_axis:
             self.x = self.x.reshape(1, *self.x.shape)
         count = self.x.shape[0]
         if self.y is not None and self.y.shape[:1] != (count,):
             self.y = schema.conditions(take(self.y), count)
-        self.index, self.redraw, self.steady = torch.arange(count), redraw, not redraw
+        self.index, self.redraw, self.repeatable = torch.arange(count), redraw, not redraw
 
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
         return map(self._select, batches)

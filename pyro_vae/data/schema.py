@@ -1,12 +1,18 @@
 """What a model expects of its rows, and the errors for rows that differ."""
 
 import math
+import reprlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
+
+from ..distributions import bounds
+from ..limits import integer, sizes
+from .containers import as_array, take
 
 
 class Batch(NamedTuple):
@@ -35,20 +41,56 @@ class Batch(NamedTuple):
         return Batch(torch.cat([batch.x for batch in batches]), torch.cat(ys) if ys else None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Schema:
-    """The shape, conditioning, column names and values that a model takes."""
+    """What a model takes its data to mean, as `vae.schema`.
+
+    Attributes:
+        shape: The shape of one row.
+        classes: The number of labels that `y` can be, or 0.
+        context: The width of a real vector `y`, or 0.
+        missing: Whether NaN cells are left out of the likelihood.
+        columns: The column names of the frame that the model was fitted on, if it was one.
+        context_columns: The same for `y`.
+        unseen_labels: The labels that no training row had.
+        empty_cells: The positions in a flattened row that had a value in no training row.
+    """
 
     shape: tuple[int, ...]
     classes: int = 0
     context: int = 0
     missing: bool = False
-    columns: dict[str, list[str]] = field(default_factory=dict)  #: the names in "x" and in "y", if known
-    support: Any = constraints.real
+    columns: list[Hashable] | None = None
+    context_columns: list[Hashable] | None = None
+    unseen_labels: tuple[int, ...] = ()
+    empty_cells: tuple[int, ...] = ()
+    support: Any = field(default=constraints.real, compare=False)  # set from the model whenever rows are opened
+
+    @classmethod
+    def checked(cls, shape: Any, classes: Any, context: Any, missing: Any, *, new: bool) -> "Schema":
+        """The schema for the arguments of `VAE`. A saved model opens with shapes that a `new` one may not have."""
+        shape = sizes("shape", shape) or (1,)
+        if new and len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 8:
+            raise ValueError(
+                f"shape={shape} looks channels-last: use shape={(shape[2], *shape[:2])} with the data's axes in that "
+                "order, or flatten rows that are not images"
+            )
+        if classes and context:
+            raise ValueError("give classes or context, not both: put one-hot labels into the context")
+        return cls(shape, integer("classes", classes, 0), integer("context", context, 0), bool(missing))
+
+    def __repr__(self) -> str:
+        shown = [f"{key}={reprlib.repr(value)}" for key, value in vars(self).items() if value and key != "support"]
+        return f"Schema({', '.join(shown)})"
 
     @property
-    def conditional(self) -> bool:
-        return bool(self.classes or self.context)
+    def y_width(self) -> int:
+        """The width of `y` as the parts get it, which for labels is one-hot. It is 0 without a `y`."""
+        return self.classes or self.context
+
+    def name(self, cell: int) -> str:
+        """What to call this position of a flattened row."""
+        return f"column {self.columns[cell]!r}" if self.columns else f"cell {cell}"
 
     def fits(self, row: tuple[int, ...]) -> bool:
         """Whether a row of this shape can be reshaped to the model's with no cell out of place."""
@@ -70,18 +112,50 @@ class Schema:
         cure = f"build the VAE with shape={row or (1,)}, or reshape the data"
         if len(row) == 3 and (row[2], *row[:2]) == self.shape:
             cure = "they look channels-last, so pass x.permute(0, 3, 1, 2), or x.transpose(0, 3, 1, 2) in NumPy"
+        elif row == self.shape[1:]:
+            cure = f"shape is that of one row, without the number of rows, so build the VAE with shape={row}"
         raise ValueError(f"the rows have shape {row}, but the model's shape is {self.shape}: {cure}")
 
     def conditions(self, y: Tensor | None, count: int) -> Tensor:
         """`y` as one label, or one context vector, for each of `count` rows."""
         wanted = f"a label from 0 to {self.classes - 1}" if self.classes else f"{self.context} real numbers"
         if y is None:
-            raise ValueError(f"the model is conditional, and y is missing: give {wanted} for each row as y")
+            raise ValueError(
+                f"the model is conditional, and y is missing: give {wanted} for each row, as y or in a pair (x, y)"
+            )
         row = () if self.classes else (self.context,)
         width = math.prod(row)
         if y.numel() != count * width or (y.ndim > 1 and y.shape[0] != count):
             raise ValueError(f"y has shape {tuple(y.shape)} for {count} rows, but must be {wanted} for each")
         return y.reshape(count, *row)
+
+    def read_y(self, y: Any, count: int | None, *, check: bool = True) -> Tensor:
+        """As `conditions`, from any container. One label or context serves for all `count` rows."""
+        if y is not None:
+            y = y if isinstance(y, Tensor) else take(as_array(y, self.context_columns))
+            count = y.numel() // (self.context or 1) if count is None else count
+            if y.numel() == (self.context or 1):
+                y = y.reshape(1, -1).expand(count, -1)
+        y = self.conditions(y, count or 0)
+        if check:
+            self.check_conditions(y)
+        return y
+
+    def one_hot(self, y: Tensor, dtype: torch.dtype) -> Tensor:
+        """Labels as one-hot vectors, and contexts as they are."""
+        return (y[..., None] == torch.arange(self.classes, device=y.device)).to(dtype) if self.classes else y
+
+    def is_blend(self, y: Any) -> bool:
+        """Whether `y` holds a weight for each class, as between two labels, in place of a label for each row."""
+        return isinstance(y, Tensor) and y.is_floating_point() and self.classes > 1 and y.shape[1:] == (self.classes,)
+
+    def typical_y(self, count: int, contexts: Tensor | None = None) -> Tensor | None:
+        """A `y` for each of `count` draws: the labels that training saw, or some `contexts`, in turn."""
+        if self.classes:
+            contexts = torch.tensor(sorted(set(range(self.classes)) - set(self.unseen_labels)))
+        elif self.context and contexts is None:
+            contexts = torch.zeros(1, self.context)
+        return None if contexts is None else contexts[torch.arange(count) % len(contexts)]
 
     def check_conditions(self, y: Tensor) -> None:
         if self.classes:
@@ -107,31 +181,24 @@ class Schema:
             return
         row, cell = divmod(int((~valid).flatten().byte().argmax()), math.prod(self.shape))
         value = x[row].flatten()[cell].item()
-        place = f"row {start + row}" + (f", column {self.columns['x'][cell]!r}," if "x" in self.columns else "")
+        place = f"row {start + row}" + (f", {self.name(cell)}," if self.columns else "")
         if math.isnan(value):
             raise ValueError(f"{place} holds NaN: drop or fill it, or build the VAE with missing=True")
         if abs(value) > largest:
             raise ValueError(f"{place} holds {value:g}, which is infinite in float32: drop or replace it")
-        raise ValueError(f"{place} holds {value:.10g}, but the decoder takes only {self._advice(x[~valid])}")
+        raise ValueError(f"{place} holds {value:.10g}, but the decoder takes only {self._advice(x)}")
 
-    def _advice(self, invalid: Tensor) -> str:
+    def _advice(self, x: Tensor) -> str:
         low, high = bounds(self.support)
-        if (low, high) == (0, 1):
-            scale = "divide 0-255 pixels by 255, then " if (invalid > 1).any() else ""
-            if self.support.is_discrete:
-                return (
-                    f"0 and 1: {scale}threshold with x > 0.5, or use decoder='continuous_bernoulli' for grey "
-                    "pixels and decoder='gaussian' for real values"
-                )
-            return "values from 0 to 1: divide 0-255 pixels by 255, or use decoder='gaussian'"
-        kind = "integers" if self.support.is_discrete else "values"
-        levels = "set its levels, " if self.support.is_discrete and high < math.inf else ""
-        return f"{kind} from {low:g} to {high:g}: {levels}pass the raw values, or use decoder='gaussian'"
-
-
-def bounds(support: Any) -> tuple[float, float]:
-    """The least and the greatest value that any cell may take."""
-    if support is constraints.boolean:
-        return 0, 1
-    low, high = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
-    return float(torch.as_tensor(low).min()), float(torch.as_tensor(high).max())
+        if (low, high) != (0, 1):
+            kind = "integers" if self.support.is_discrete else "values"
+            levels = "set its levels, " if self.support.is_discrete and high < math.inf else ""
+            return f"{kind} from {low:g} to {high:g}: {levels}pass the raw values, or use decoder='gaussian'"
+        x = x[~x.isnan()]
+        cures = []
+        if self.columns is None and x.min() >= 0 and 127 < x.max() <= 255 and (x % 1 == 0).all():
+            cures = ["divide 0-255 pixels by 255"]
+        if self.support.is_discrete and (cures or (x.min() >= 0 and x.max() <= 1)):
+            cures += ["threshold with x > 0.5, or use decoder='continuous_bernoulli' for grey pixels"]
+        cure = ", then ".join(cures) or "use decoder='gaussian' for real values, or 'negative_binomial' for counts"
+        return f"{'0 and 1' if self.support.is_discrete else 'values from 0 to 1'}: {cure}"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..files.storage import PathLike
+from ..files import PathLike
 
 __all__ = ["DynamicImages", "Images", "fashion_mnist", "mnist"]
 

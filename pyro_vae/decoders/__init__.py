@@ -1,8 +1,11 @@
 """Decoders p(x|z): `decoder(latent, shape)` builds a module that maps latents to a distribution."""
 
+from ..registry import DECODERS
 from .bernoulli import Bernoulli, ContinuousBernoulli
 from .categorical import Categorical
 from .counts import NegativeBinomial, Poisson
 from .gaussian import Gaussian
+
+DECODERS.mark_built_in()
 
 __all__ = ["Bernoulli", "Categorical", "ContinuousBernoulli", "Gaussian", "NegativeBinomial", "Poisson"]

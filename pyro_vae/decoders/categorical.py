@@ -25,6 +25,8 @@ class Categorical(Decoder):
         levels: The number of values that a cell can take.
     """
 
+    capturable = True
+
     def __init__(self, latent: int, shape: Shape, net: NetFactory = ResMLP, context: int = 0, levels: int = 256):
         self.outputs = min(integer("levels", levels, 2, 2**16), 16)
         super().__init__(latent, shape, net, context)

@@ -16,6 +16,8 @@ from .base import Decoder, smoothed_mean
 class Poisson(Decoder):
     """Counts. A row's total is explained by z alone, like everything else about it."""
 
+    capturable = True
+
     def start(self, x: Tensor) -> Tensor:
         return smoothed_mean(x).log()
 
@@ -29,6 +31,8 @@ class Poisson(Decoder):
 @register_decoder("negative_binomial")
 class NegativeBinomial(Poisson):
     """Overdispersed counts, with variance m + m²/r for a mean m and a learned r for each column."""
+
+    capturable = True
 
     def __init__(self, latent: int, shape: Shape, net: NetFactory = ResMLP, context: int = 0):
         super().__init__(latent, shape, net, context)

@@ -7,7 +7,7 @@ import torch
 from pyro.contrib.zuko import ZukoToPyro
 from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Size, Tensor
-from torch.distributions import Distribution, Independent, constraints
+from torch.distributions import Distribution, Independent, constraints, kl_divergence, register_kl
 
 
 class Adapter(ZukoToPyro):
@@ -30,7 +30,8 @@ class Adapter(ZukoToPyro):
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.independent(support(self.dist), len(self.event_shape))
+        values = support(self.dist)
+        return constraints.independent(values, len(self.event_shape) - values.event_dim)
 
     def __call__(self, shape: Any = ()) -> Tensor:
         return self.rsample(shape) if self.has_rsample else self.sample(shape)
@@ -57,6 +58,15 @@ class Adapter(ZukoToPyro):
         return f"Adapter({self.dist})"
 
 
+@register_kl(Adapter, Adapter)
+@register_kl(Adapter, Distribution)
+@register_kl(Distribution, Adapter)
+def _kl_through_adapter(p: Distribution, q: Distribution) -> Tensor:
+    """Without this `TraceMeanField_ELBO` would find no closed form, and silently sample the KL instead."""
+    kl = kl_divergence(*(side.dist if isinstance(side, Adapter) else side for side in (p, q)))
+    return kl.expand(torch.broadcast_shapes(p.batch_shape, q.batch_shape))
+
+
 def to_pyro(distribution: Distribution, remember: bool = False) -> Any:
     """The distribution in a form that `pyro.sample` takes."""
     if isinstance(distribution, TorchDistributionMixin):
@@ -72,11 +82,14 @@ def unwrap(distribution: Distribution) -> Distribution:
 
 
 def support(distribution: Distribution) -> constraints.Constraint:
-    """The values that one cell may take. Zuko's distributions do not say, and are taken to be real."""
+    """The values that one cell may take or, as on a simplex, one vector.
+
+    A distribution that does not say, as Zuko's do not, is taken to be real.
+    """
     try:
-        constraint: Any = distribution.support
+        constraint: Any = unwrap(distribution).support
     except NotImplementedError:
         return constraints.real
     while hasattr(constraint, "base_constraint"):
         constraint = constraint.base_constraint
-    return constraints.real if constraint is None or constraint.event_dim else constraint
+    return constraints.real if constraint is None or constraints.is_dependent(constraint) else constraint

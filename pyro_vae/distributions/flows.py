@@ -7,13 +7,11 @@ from typing import Any
 import torch
 import zuko
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from zuko.flows import MaskedAutoregressiveTransform
 from zuko.transforms import AutoregressiveTransform, ComposedTransform
 from zuko.utils import unpack
 
 from ..limits import MAX_LAYERS, integer, reserve, sizes
-from ..runtime import in_verb
 
 MAX_FLOW_LATENT = 1024
 
@@ -47,11 +45,10 @@ def autoregressive(
 def with_fast_sampling(flow: zuko.flows.Flow) -> zuko.distributions.NormalizingFlow:
     """The distribution of an unconditional flow made by `autoregressive`."""
     distribution = flow()
-    if in_verb.get() and not torch.is_grad_enabled():
-        distribution.transform.transforms = [
-            _Incremental(lazy, plain.meta) if isinstance(plain, AutoregressiveTransform) else plain
-            for lazy, plain in zip(flow.transform.transforms, distribution.transform.transforms, strict=True)
-        ]
+    distribution.transform.transforms = [
+        _Incremental(lazy, plain.meta) if isinstance(plain, AutoregressiveTransform) else plain
+        for lazy, plain in zip(flow.transform.transforms, distribution.transform.transforms, strict=True)
+    ]
     return distribution
 
 
@@ -66,6 +63,9 @@ class _Incremental(AutoregressiveTransform):
         self.lazy = lazy
 
     def _inverse(self, y: Tensor) -> Tensor:
+        # What follows writes in place and reads the masks' values, which neither autograd nor a tracer can follow.
+        if torch.is_grad_enabled() or torch.jit.is_tracing() or y.is_meta:
+            return super()._inverse(y)
         lazy = self.lazy
         # A unit's degree is how many features must be known before it. Sorted by degree, the units that
         # become ready together are a slice, and so are their inputs.
@@ -95,17 +95,43 @@ class _Incremental(AutoregressiveTransform):
 def with_lean_inverse(transform: ComposedTransform) -> ComposedTransform:
     """The same transform, whose inverse takes the memory of one network pass to differentiate."""
     transform.transforms = [
-        _Recomputed(plain.meta, plain.passes) if isinstance(plain, AutoregressiveTransform) else plain
+        _Implicit(plain.meta, plain.passes) if isinstance(plain, AutoregressiveTransform) else plain
         for plain in transform.transforms
     ]
     return transform
 
 
-class _Recomputed(AutoregressiveTransform):
-    """Runs each pass again for its gradient. Keeping them all takes gigabytes when a VampPrior scores a batch."""
+class _Implicit(AutoregressiveTransform):
+    """Finds the inverse without gradients, and differentiates it as the fixed point that it is.
+
+    Zuko keeps a network pass for each feature, which takes gigabytes when a VampPrior scores a batch.
+    """
 
     def _inverse(self, y: Tensor) -> Tensor:
-        x = torch.zeros_like(y)
-        for _ in range(self.passes):
-            x = checkpoint(lambda x, y: self.meta(x).inv(y), x, y, use_reentrant=False, preserve_rng_state=False)
-        return x
+        with torch.no_grad():
+            x = super()._inverse(y)
+        if not torch.is_grad_enabled():
+            return x
+        return _FixedPoint.apply(self.meta(x.requires_grad_()).inv(y), x, self.passes)
+
+
+class _FixedPoint(torch.autograd.Function):
+    """Gives g(x), which equals x, the gradient of the solution of x = g(x).
+
+    The Jacobian J of g is strictly triangular, so the series I + J + J² + ... ends after `passes` terms.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, x: Tensor, passes: int) -> Tensor:
+        ctx.save_for_backward(image, x)
+        ctx.passes = passes
+        return image.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        image, x = ctx.saved_tensors
+        total = grad
+        for _ in range(ctx.passes - 1):
+            total = grad + torch.autograd.grad(image, x, total, retain_graph=True)[0]
+        return total, None, None

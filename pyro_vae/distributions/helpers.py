@@ -1,27 +1,40 @@
 """Questions that can be asked of any distribution, whichever library made it."""
 
+import math
 from collections.abc import Callable
 
 import pyro.distributions as dist
 import torch
 from torch import Size, Tensor
-from torch.distributions import Distribution, TransformedDistribution, transform_to
+from torch.distributions import Distribution, Independent, constraints, transform_to
 from zuko.distributions import NormalizingFlow
 
-from .adapter import support, to_pyro, unwrap
+from .adapter import Adapter, support, to_pyro, unwrap
 
 
-def is_flow(distribution: Distribution) -> bool:
-    """Whether it can score its own draws cheaply, but other points perhaps slowly or not at all."""
-    base = unwrap(distribution)
-    return isinstance(base, TransformedDistribution) or hasattr(base, "rsample_and_log_prob")
+def is_gaussian(distribution: Distribution) -> bool:
+    """Whether it draws as torch's normal distributions do."""
+    return type(unwrap(distribution)).rsample in (dist.Normal.rsample, dist.MultivariateNormal.rsample)
+
+
+def bounds(values: constraints.Constraint) -> tuple[float, float]:
+    """The least and the greatest value that any cell may take."""
+    if values is constraints.boolean:
+        return 0, 1
+    low, high = getattr(values, "lower_bound", -math.inf), getattr(values, "upper_bound", math.inf)
+    return float(torch.as_tensor(low).min()), float(torch.as_tensor(high).max())
+
+
+def expected_level(categorical: torch.distributions.Categorical) -> Tensor:
+    """The mean of a categorical over the levels 0, 1, 2, ..., for which torch gives NaN."""
+    return (categorical.probs * torch.arange(categorical.probs.shape[-1]).to(categorical.probs)).sum(-1)
 
 
 def mean(distribution: Distribution, draws: int = 64) -> Tensor:
     """The mean or, for a distribution that has no formula for it, an average of draws."""
     base = unwrap(distribution)
-    if isinstance(base, torch.distributions.Categorical):  # torch gives NaN
-        return base.probs @ torch.arange(base.probs.shape[-1]).to(base.probs)
+    if isinstance(base, torch.distributions.Categorical):
+        return expected_level(base)
     try:
         return base.mean
     except NotImplementedError:
@@ -40,7 +53,9 @@ def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None
 
 def observed(distribution: Distribution, x: Tensor) -> tuple[Distribution, Tensor]:
     """The distribution of the cells of `x` that are not NaN, and `x` with harmless values in the rest."""
-    base = unwrap(distribution)
+    base = distribution
+    while isinstance(base, (Independent, Adapter)):  # a mask of the caller's stays on
+        base = base.dist if isinstance(base, Adapter) else base.base_dist
     if base.event_shape:
         raise ValueError(
             "missing=True needs a decoder that returns an Independent distribution over single cells, "

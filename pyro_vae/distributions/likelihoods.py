@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 from ..backends.kernels import BernoulliLogProb
-from ..runtime import in_verb
+from .helpers import expected_level
 
 
 class Bernoulli(dist.Bernoulli):
-    """Torch's Bernoulli, with a faster density inside the verbs."""
+    """Torch's Bernoulli, with a faster density."""
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = value.to(self.logits.dtype)
-        if in_verb.get():
-            return BernoulliLogProb.apply(*torch.broadcast_tensors(self.logits, value))
-        return super().log_prob(value)
+        if self._validate_args:
+            self._validate_sample(value)
+        return BernoulliLogProb.apply(*torch.broadcast_tensors(self.logits, value.to(self.logits.dtype)))
 
 
 class ContinuousBernoulli(dist.ContinuousBernoulli):
@@ -57,7 +56,7 @@ class Categorical(dist.Categorical):
 
     @property
     def mean(self) -> Tensor:
-        return (self.probs * torch.arange(self._num_events).to(self.logits)).sum(-1)
+        return expected_level(self)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         u = torch.rand(*sample_shape, *self.batch_shape, 1, dtype=self.logits.dtype, device=self.logits.device)

@@ -23,6 +23,9 @@ class Encoder(NetworkPart):
         super().initialize(x, y)
         self.scaler.initialize(x)
 
+    def misfits(self, x: Tensor) -> list[int]:
+        return self.scaler.misfits(x)
+
     def encode(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         h = self.scaler(x)
         if len(self.shape) == 1:

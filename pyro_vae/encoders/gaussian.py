@@ -21,6 +21,8 @@ MAX_FULL_LATENT = 512
 class Diagonal(Encoder):
     """A Gaussian with independent latents, N(μ(x), diag σ(x)²) (Kingma and Welling, 2014)."""
 
+    capturable = True
+
     def __init__(self, shape: Shape, latent: int, net: NetFactory = ResMLP, context: int = 0, missing: bool = False):
         super().__init__(shape, latent, 0, net, context, missing)
 
@@ -33,6 +35,7 @@ class Diagonal(Encoder):
 class Full(Encoder):
     """A Gaussian with a full covariance LLᵀ, where L = diag(σ)(I + A) and A is strictly lower triangular."""
 
+    capturable = True
     lower: Tensor
 
     def __init__(self, shape: Shape, latent: int, net: NetFactory = ResMLP, context: int = 0, missing: bool = False):

@@ -29,6 +29,7 @@ class IAF(Encoder):
         features: How many numbers about the row the transforms see.
     """
 
+    capturable = True
     nodes: Tensor
 
     def __init__(

@@ -5,26 +5,28 @@ import io
 import math
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
+from .. import files
+from ..data import Batch
 from ..distributions import from_normal, mean
-from ..files import storage
+from ..inference.tracer import Tracer
 from ..limits import integer
-from ..runtime import seeded, unvalidated
-
-if TYPE_CHECKING:
-    from ..vae import VAE
+from ..runtime import isolated, running, seeded
+from ..vae import VAE
 
 PARTS = ("decoder", "encoder", "generator")
+MAX_BYTES = 2**31 - 2**24  #: protobuf, the format of an ONNX file, holds at most 2 GiB. This leaves room for the graph
 
 
 class _Part(nn.Module):
     """One of `PARTS` as a function of tensors."""
 
-    def __init__(self, vae: "VAE", part: str):
+    def __init__(self, vae: VAE, part: str):
         super().__init__()
         self.vae, self.part = copy.deepcopy(vae).cpu().float(), part
         self.eval()
@@ -34,28 +36,50 @@ class _Part(nn.Module):
                 "over a normal. Export the decoder, and feed it draws from vae.prior()"
             )
         # Columns such as timestamps need float64, which the encoder then takes and the decoder gives.
-        self.wide = part == "encoder" and any(getattr(module, "wide", False) for module in vae.encoder.modules())
+        self.needs_float64 = part == "encoder" and any(
+            getattr(module, "needs_float64", False) for module in vae.encoder.modules()
+        )
 
     def forward(self, value: Tensor, y: Tensor | None = None) -> Tensor:
         if self.part == "encoder":
-            return mean(self.vae._encode(value, y))
+            return mean(self.vae.run_encoder(value, y))
         if self.part == "generator" and (push := from_normal(self.vae.prior())):
             value = push(value)
-        return mean(self.vae._decode(value, y))
+        return mean(self.vae.run_decoder(value, y))
+
+    def follows_the_model(self) -> bool:
+        """Whether the parts alone give what a subclass's `model` and `guide` give."""
+        tracer = Tracer(self.vae)
+        if list(tracer.structure.latents.values()) != [self.vae.latent]:
+            return False
+        inputs = self.example(5)
+        value, y = inputs["input"], inputs.get("y")
+        found = self(value, y)
+        labels = y.argmax(1) if y is not None and self.vae.classes else y
+        with running(self.vae):
+            if self.part == "generator":
+                (site,) = tracer.prior_sites(5, labels).values()
+                if (push := from_normal(site["fn"])) is None:
+                    return False
+                value = push(value)
+            expected = tracer.embed(Batch(value, labels)) if self.part == "encoder" else tracer.decode(value, labels)
+        return torch.allclose(found, expected.to(found), 1e-4, 1e-5)
 
     def example(self, rows: int) -> dict[str, Tensor]:
         vae = self.vae
-        width = vae.classes or vae.context
+        width = vae.schema.y_width
         z, y = torch.randn(rows, vae.latent), None
         if width:
             y = torch.eye(width)[torch.arange(rows) % width]
         value = (
-            mean(vae._decode(z, y)).to(torch.float64 if self.wide else torch.float32) if self.part == "encoder" else z
+            mean(vae.run_decoder(z, y)).to(torch.float64 if self.needs_float64 else torch.float32)
+            if self.part == "encoder"
+            else z
         )
         return {"input": value} if y is None else {"input": value, "y": y}
 
 
-def onnx(vae: "VAE", path: storage.PathLike, part: str = "decoder", *, opset: int = 13) -> Path:
+def onnx(vae: VAE, path: files.PathLike, part: str = "decoder", *, opset: int = 13) -> Path:
     """Write one ONNX file with the input `input` and the output `output`, for any batch size.
 
     A conditional model has a second input `y`: the context, or the label as a one-hot vector. The graph is
@@ -68,24 +92,35 @@ def onnx(vae: "VAE", path: storage.PathLike, part: str = "decoder", *, opset: in
             `"generator"` standard normal noise through a normal or flow prior and the decoder.
         opset: The ONNX operator set.
     """
-    return storage.write(path, graph(vae, part, opset))
+    return files.write(path, graph(vae, part, opset))
 
 
-def graph(vae: "VAE", part: str, opset: int = 13) -> bytes:
+def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
     """The content of the file that `onnx` writes."""
     if part not in PARTS:
         raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
     integer("opset", opset, 13, 20)
+    used = [vae.encoder] if part == "encoder" else [vae.decoder, vae.prior] if part == "generator" else [vae.decoder]
+    size = 4 * sum(tensor.numel() for module in used for tensor in module.state_dict().values())
+    if size > MAX_BYTES:
+        raise ValueError(f"cannot export the {part}: it takes {size / 2**30:.2f} GiB, and one ONNX file holds under 2")
     try:
         import onnx as _  # noqa: F401
         import onnxruntime
     except ImportError:
         raise ImportError("export needs two more packages: pip install onnx onnxruntime") from None
 
-    with torch.no_grad(), unvalidated(), seeded(0), warnings.catch_warnings():
+    # On any failure the exporter logs its whole graph to stdout, from C++, whatever its `verbose`.
+    silent = patch.object(torch._C, "_jit_onnx_log", lambda *_: None)
+    with torch.no_grad(), isolated(), seeded(0), warnings.catch_warnings(), silent:
         # The tracer's warnings are about constants that it folds; the comparison below is the real check.
         warnings.simplefilter("ignore")
         module, buffer = _Part(vae, part), io.BytesIO()
+        if vae.overrides_statement() and not module.follows_the_model():
+            raise ValueError(
+                f"cannot export the {part}: the model and guide of {type(vae).__name__} do more there than call "
+                "that part, and a graph holds only the parts"
+            )
         try:
             inputs = module.example(3)
             torch.onnx.export(

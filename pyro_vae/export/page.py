@@ -5,22 +5,20 @@ import json
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import plot
+from .. import files, plot
 from ..data import Batch
-from ..files import storage
-from ..inference import evaluation
+from ..inference import verbs
+from ..inference.tracer import Tracer
 from ..plot.charts import embedded
 from ..runtime import first_tensor, seeded
+from ..vae import VAE
 from .graphs import graph
-
-if TYPE_CHECKING:
-    from ..vae import VAE
 
 RUNTIME_VERSION = "1.31.1"
 CDN = f"https://cdn.jsdelivr.net/npm/onnxruntime-web@{RUNTIME_VERSION}/dist/"
@@ -33,13 +31,13 @@ SLIDERS, POINTS, DRAWS = 8, 3000, 500
 
 
 def explorer(
-    vae: "VAE",
-    path: storage.PathLike,
+    vae: VAE,
+    path: files.PathLike,
     data: Any = None,
     *,
     title: str = "Latent space explorer",
     class_names: Sequence[str] | None = None,
-    runtime: storage.PathLike | None = None,
+    runtime: files.PathLike | None = None,
 ) -> Path:
     """Write a page that opens from disk, with the decoder inside, and runs it on ONNX Runtime Web.
 
@@ -57,10 +55,9 @@ def explorer(
         raise ValueError(f"class_names has {len(class_names)} names, but the model has {vae.classes} classes")
     model = graph(vae, "decoder")
     with seeded(0, first_tensor(vae).device):
-        y = _conditions(vae, data)
-        samples = vae.generate(DRAWS, y)
-        with evaluation.evaluating(vae):
-            draws = vae.prior().sample((DRAWS,)).cpu()
+        contexts = Tracer(vae).open(data, scored=False).head(DRAWS).y if vae.context and data is not None else None
+        y = vae.schema.typical_y(DRAWS, contexts)
+        samples, draws = vae.generate(DRAWS, y), verbs.prior_draws(vae, DRAWS, y)
         z, labels = embedded(vae, Batch(samples, y) if data is None else data, None, POINTS)
 
     legend, codes = _legend(labels, class_names)
@@ -72,7 +69,7 @@ def explorer(
         "shape": vae.shape,
         "image": plot.is_image(vae.shape),
         "limits": plot.limits(samples),
-        "columns": vae.columns,
+        "columns": vae.columns and list(map(str, vae.columns)),
         "sliders": list(range(vae.latent)) if vae.latent <= 2 else active,
         "low": _rounded(low - (high - low) / 20),
         "high": _rounded(high + (high - low) / 20),
@@ -89,15 +86,7 @@ def explorer(
     # Inside a script element only "<" can end the text, and the page shows each string as text content.
     text = json.dumps(settings, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     template = resources.files(__package__).joinpath("explorer.html").read_text("utf-8")
-    return storage.write(path, template.replace("{{settings}}", text).encode())
-
-
-def _conditions(vae: "VAE", data: Any) -> Tensor | None:
-    """A label or context for each draw."""
-    if not vae.context:
-        return torch.arange(DRAWS) % vae.classes if vae.classes else None
-    y = None if data is None else evaluation.rows_of(vae, data, scored=False).head(DRAWS).y
-    return torch.zeros(DRAWS, vae.context) if y is None else y[torch.arange(DRAWS) % len(y)]
+    return files.write(path, template.replace("{{settings}}", text).encode())
 
 
 def _legend(labels: np.ndarray | None, class_names: Sequence[str] | None) -> tuple[list[str], list[int] | None]:
@@ -115,7 +104,7 @@ def _legend(labels: np.ndarray | None, class_names: Sequence[str] | None) -> tup
     return [str(class_names[value]) for value in values], codes.tolist()
 
 
-def _runtime(folder: storage.PathLike | None) -> dict[str, str]:
+def _runtime(folder: files.PathLike | None) -> dict[str, str]:
     """Where the page finds each file of the runtime. A page opened from disk may not fetch its neighbours."""
     if folder is None:
         return {key: CDN + name for key, name in RUNTIME_FILES.items()}

@@ -1,1 +1,7 @@
-"""Files that are whole or absent."""
+"""Files that are whole or absent, and hold no pickle."""
+
+from .container import FORMAT, encode, read
+from .packing import is_plain, pack, unpack
+from .writing import PathLike, sweep, write
+
+__all__ = ["FORMAT", "PathLike", "encode", "is_plain", "pack", "read", "sweep", "unpack", "write"]

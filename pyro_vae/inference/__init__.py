@@ -1,1 +1,1 @@
-"""What is asked of a model."""
+"""What is asked of a model. All of it is learned by running `model` and `guide`."""

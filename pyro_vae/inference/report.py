@@ -1,6 +1,6 @@
 """The result of `VAE.evaluate`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,10 +15,11 @@ class Report:
     reconstruction_se: float
     kl: float
     kl_se: float
-    active_units: int
-    latent: int
+    active_units: int  #: the latents with over a tenth of their variance between the rows
+    latent: int  #: the length of an embedding
     rows: int
     samples: int
+    kl_by_site: dict[str, float] = field(default_factory=dict, hash=False)  #: each latent site's share of `kl`
 
     def __repr__(self) -> str:
         names = {"elbo": "ELBO", "log_likelihood": "log-likelihood", "reconstruction": "reconstruction", "kl": "KL"}
@@ -30,6 +31,7 @@ class Report:
                     f"{text:<15}{getattr(self, key):>10.2f} ± {getattr(self, key + '_se'):.2f}"
                     for key, text in names.items()
                 ),
+                *(f"  {name:<13}{kl:>10.2f}" for name, kl in self.kl_by_site.items() if len(self.kl_by_site) > 1),
                 f"{'active units':<15}{self.active_units:>10} of {self.latent}"
                 + (": the posterior has collapsed" if collapsed else ""),
             ]

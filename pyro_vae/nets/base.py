@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from ..registry import BuiltIn
-from ..runtime import in_bf16
+from ..runtime import uses_bf16
 
 Shape = tuple[int, ...]
 
@@ -22,5 +22,5 @@ class Net(BuiltIn):
 
     def forward(self, x: Tensor) -> Tensor:
         h = x.reshape(-1, self.inputs)
-        h = self.layers(h.bfloat16() if in_bf16.get() else h)
+        h = self.layers(h.bfloat16() if uses_bf16.get() else h)
         return h.reshape(*x.shape[: -len(self.in_shape)], *self.out_shape).to(x.dtype)

@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..limits import MAX_LAYERS, integer, reserve
-from ..registry import register_net
+from ..registry import BuiltIn, register_net
 from .base import Net, Shape
 from .dense import ResMLP
 
 
-class Convolution(nn.Conv2d):
+class Convolution(nn.Conv2d, BuiltIn):
     """A 3×3 convolution that computes in its input's dtype."""
+
+    capturable = True
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1):
         reserve(9 * inputs * outputs)
@@ -26,8 +28,10 @@ class Convolution(nn.Conv2d):
         return self._conv_forward(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
 
 
-class ConvBlock(nn.Module):
+class ConvBlock(BuiltIn):
     """h + conv(silu(conv(silu(h)))), which starts as the identity and so needs no normalisation."""
+
+    capturable = True
 
     def __init__(self, channels: int):
         super().__init__()
@@ -38,8 +42,10 @@ class ConvBlock(nn.Module):
         return h + self.second(F.silu(self.first(F.silu(h))))
 
 
-class Upsample(nn.Module):
+class Upsample(BuiltIn):
     """Doubles height and width by a sub-pixel convolution, and crops to an odd size if asked."""
+
+    capturable = True
 
     def __init__(self, inputs: int, shape: Shape):
         super().__init__()
@@ -62,6 +68,8 @@ class Conv(Net):
         width: The width of the `resmlp`.
         dropout: The dropout of the `resmlp`.
     """
+
+    capturable = True
 
     def __init__(
         self,

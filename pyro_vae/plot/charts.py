@@ -1,19 +1,19 @@
 """Charts. They never touch pyplot, so they leave its backend and its list of figures alone."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..inference import evaluation
-from ..runtime import first_tensor, seeded
+from ..inference import verbs
+from ..inference.tracer import Tracer
+from ..model import Model
+from ..runtime import first_tensor, running, seeded
+from ..training import History
 from .picture import Picture
-
-if TYPE_CHECKING:
-    from ..training import History
-    from ..vae import VAE
 
 PANELS = 16  #: the most columns that get a panel each
 POINTS = 5000  #: the most rows in a scatter
@@ -25,7 +25,7 @@ def _figure(width: float, height: float) -> Any:
     return Figure((width, height), dpi=110)
 
 
-def _panels(x: Tensor, names: list[str] | None) -> tuple[Any, list[tuple[int, Any]]]:
+def _panels(x: Tensor, names: list[Hashable] | None) -> tuple[Any, list[tuple[int, Any]]]:
     """A titled panel for each column or, if there are many, for those that most often differ from row to row."""
     changes = (x[1:] != x[:-1]) & ~x[1:].isnan() & ~x[:-1].isnan()
     columns = changes.sum(0).argsort(descending=True, stable=True)[:PANELS].sort().values.tolist()
@@ -37,12 +37,12 @@ def _panels(x: Tensor, names: list[str] | None) -> tuple[Any, list[tuple[int, An
     )
     panels = [(column, figure.add_subplot(down, across, k + 1)) for k, column in enumerate(columns)]
     for column, axes in panels:
-        axes.set_title(names[column] if names else f"column {column}", fontsize=9, parse_math=False)
+        axes.set_title(str(names[column]) if names else f"column {column}", fontsize=9, parse_math=False)
         axes.tick_params(labelsize=7)
     return figure, panels
 
 
-def history(history: "History") -> Picture:
+def history(history: History) -> Picture:
     """The training loss and the held-out loss over the epochs."""
     if not len(history):
         raise ValueError("the history has no epochs: call fit first")
@@ -64,17 +64,18 @@ def history(history: "History") -> Picture:
     return Picture(figure=figure)
 
 
-def marginals(vae: "VAE", data: Any) -> Picture:
+def marginals(vae: Model, data: Any) -> Picture:
     """Histograms of real against generated values, for up to 16 columns."""
-    rows = evaluation.rows_of(vae, data, scored=False)
+    rows = Tracer(vae).open(data, scored=False)
     real = rows.subset(rows.spread(POINTS)).head(POINTS)
     repeats = math.ceil(1000 / len(real.x))
     y = None if real.y is None else torch.cat([real.y] * repeats)
-    x, drawn = real.x.flatten(1).cpu(), vae.sample(repeats * len(real.x), y).flatten(1)
-    figure, panels = _panels(x, vae.columns)
+    x, drawn = real.x.flatten(1).cpu(), verbs.decode(vae, repeats * len(real.x), y, sample=True).flatten(1)
+    figure, panels = _panels(x, vae.schema.columns)
     for column, axes in panels:
         sides = [values[values.isfinite()].double().numpy() for values in (x[:, column], drawn[:, column])]
         both = np.concatenate(sides)
+        both = both if len(both) else np.zeros(1)  # a column without values
         low, high = np.quantile(both, [0.005, 0.995], method="nearest")
         counted = high - low <= 30 and (both % 1 == 0).all()
         edges = np.arange(low - 0.5, high + 1) if counted else np.histogram_bin_edges(both, 24, (low, high))
@@ -93,17 +94,17 @@ def marginals(vae: "VAE", data: Any) -> Picture:
     return Picture(figure=figure)
 
 
-def agreement(x: Tensor, decoded: Tensor, names: list[str] | None) -> Picture:
+def agreement(x: Tensor, decoded: Tensor, names: list[Hashable] | None) -> Picture:
     """Each column's reconstruction against its real value."""
     figure, panels = _panels(x, names)
     for column, axes in panels:
         axes.scatter(x[:, column], decoded[:, column], s=8)
-        axes.axline((float(decoded[0, column]),) * 2, slope=1, color="grey", linewidth=0.7)
+        axes.axline((float(decoded[0, column].nan_to_num()),) * 2, slope=1, color="grey", linewidth=0.7)
     figure.supxlabel("real (across) and reconstructed (up)", fontsize=9)
     return Picture(figure=figure)
 
 
-def maps(x: Tensor, names: list[str] | None) -> Picture:
+def maps(x: Tensor, names: list[Hashable] | None) -> Picture:
     """Each column's mean over the latent plane."""
     figure, panels = _panels(x.flatten(0, 1), names)
     for column, axes in panels:
@@ -123,7 +124,7 @@ def profiles(x: Tensor) -> Picture:
     return Picture(figure=figure)
 
 
-def latent(vae: "VAE", data: Any, labels: Any = None) -> Picture:
+def latent(vae: Model, data: Any, labels: Any = None) -> Picture:
     """The embedded data, coloured by label, over the prior.
 
     With one or two latents the prior is shown by its density. With more, the data and draws from the prior
@@ -137,10 +138,10 @@ def latent(vae: "VAE", data: Any, labels: Any = None) -> Picture:
     z, labels = embedded(vae, data, labels, POINTS)
     figure = _figure(6.4, 5.2)
     axes = figure.add_axes((0.1, 0.1, 0.7, 0.86))
-    with evaluation.evaluating(vae) as device, seeded(0, device):
-        prior = vae.prior()
-        draws = prior.sample((2000,)).cpu().to(z.dtype)
-        if vae.latent > 2:
+    tracer, anchor = Tracer(vae), first_tensor(vae)
+    with running(vae), seeded(0, anchor.device):
+        draws = verbs.prior_draws(vae, 2000, vae.schema.typical_y(2000))
+        if z.shape[1] > 2 or (z.shape[1] == 2 and tracer.structure.discrete):
             center = z.mean(0)
             directions = torch.linalg.eigh((z - center).T @ (z - center)).eigenvectors[:, [-1, -2]]
             z, draws = (z - center) @ directions, (draws - center) @ directions
@@ -149,9 +150,14 @@ def latent(vae: "VAE", data: Any, labels: Any = None) -> Picture:
         else:
             low, high = torch.cat([z, draws]).quantile(z.new_tensor([0.002, 0.998]), 0)
             ticks = [torch.linspace(a - (b - a) / 10, b + (b - a) / 10, 200) for a, b in zip(low, high, strict=True)]
-            points = torch.stack(torch.meshgrid(*ticks, indexing="xy"), -1).to(first_tensor(vae))
-            density = torch.stack([prior.log_prob(row).exp() for row in points]).cpu()
-            if vae.latent == 1:
+            points = torch.stack(torch.meshgrid(*ticks, indexing="xy"), -1).to(anchor)
+            y = vae.schema.typical_y(1)
+            y = None if y is None else y.to(anchor).expand(200, *y.shape[1:])
+            lines = points.reshape(-1, 200, z.shape[1])
+            density = (
+                torch.cat([tracer.prior_density(line, y) for line in lines]).exp().cpu().reshape(points.shape[:-1])
+            )
+            if z.shape[1] == 1:
                 axes.fill_between(ticks[0], density, color="0.85")
                 axes.set(xlabel="z", ylabel="prior density; the data is scattered beneath it")
                 z = torch.cat([z, -0.2 * density.max() * torch.rand_like(z)], 1)
@@ -186,12 +192,13 @@ def _scatter(figure: Any, axes: Any, z: Tensor, labels: np.ndarray | None) -> No
             entry.set_text(text)
 
 
-def embedded(vae: "VAE", data: Any, labels: Any, most: int) -> tuple[Tensor, np.ndarray | None]:
+def embedded(vae: Model, data: Any, labels: Any, most: int) -> tuple[Tensor, np.ndarray | None]:
     """The embeddings and labels of up to `most` rows, evenly spread over the data."""
-    rows = evaluation.rows_of(vae, data, scored=False)
+    tracer = Tracer(vae)
+    rows = tracer.open(data, scored=False)
     positions = rows.spread(most)
     shown = rows.subset(positions)
-    z = evaluation.per_row(vae, shown, lambda batch: evaluation.embedding(vae, batch))
+    z = verbs.per_row(tracer, shown, tracer.embed)
     if labels is None:
         return z, shown.labels()
     labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..files import storage
+from .. import files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,9 +17,9 @@ class Picture:
     def __init__(self, image: "Image | None" = None, figure: "Figure | None" = None):
         self.image, self.figure = image, figure
 
-    def save(self, path: storage.PathLike) -> Path:
+    def save(self, path: files.PathLike) -> Path:
         """Write the picture in the format of the path's suffix, such as `.png` or `.pdf`."""
-        return storage.write(path, self.encode(Path(path).suffix.lower() or ".png"))
+        return files.write(path, self.encode(Path(path).suffix.lower() or ".png"))
 
     def encode(self, suffix: str = ".png") -> bytes:
         """The content of a file with this suffix."""

@@ -1,22 +1,22 @@
 """Sheets of images. Rows that are not images are drawn as charts instead."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data import Batch
 from ..data.containers import as_array, take
 from ..distributions import from_normal
-from ..inference import evaluation
+from ..inference import verbs
+from ..inference.tracer import Tracer
 from ..limits import integer
-from ..runtime import first_tensor, seeded
+from ..model import Model
+from ..runtime import first_tensor, running, seeded
 from . import charts
 from .picture import Picture
-
-if TYPE_CHECKING:
-    from ..vae import VAE
 
 Limits = tuple[float, float] | None
 MAX_TILES = 10_000
@@ -65,45 +65,50 @@ def _sheet(x: Tensor, columns: int, span: Limits) -> Picture:
     return Picture(image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST))
 
 
-def reconstructions(vae: "VAE", data: Any, n: int = 16, *, sample: bool = False) -> Picture:
+def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False) -> Picture:
     """The first `n` examples, each above its reconstruction, which with `sample` is from a posterior draw."""
-    batch = evaluation.rows_of(vae, data, scored=False).head(integer("n", n, 1, MAX_TILES))
-    x, decoded = batch.x.cpu(), vae.reconstruct(batch, sample)
+    batch = Tracer(vae).open(data, scored=False).head(integer("n", n, 1, MAX_TILES))
+    x, decoded = batch.x.cpu(), verbs.reconstruct(vae, batch, sample)
     if not is_image(vae.shape):
-        return charts.agreement(x.flatten(1), decoded.flatten(1), vae.columns)
+        return charts.agreement(x.flatten(1), decoded.flatten(1), vae.schema.columns)
     columns = min(16, len(x))
     padding = x.new_full((-len(x) % columns, *vae.shape), math.nan)
     pairs = torch.stack([torch.cat([half, padding]).unflatten(0, (-1, columns)) for half in (x, decoded)], 1)
     return _sheet(pairs.flatten(0, 2), columns, limits(x))
 
 
-def interpolation(vae: "VAE", a: Any, b: Any, steps: int = 10) -> Picture:
+def interpolation(vae: Model, a: Any, b: Any, steps: int = 10) -> Picture:
     """The decoded points between two examples."""
-    return grid(vae.interpolate(a, b, steps), steps)
+    return grid(verbs.interpolate(vae, a, b, steps), steps)
 
 
-def manifold(vae: "VAE", size: int = 20, *, y: Any = None, limits: Limits = None) -> Picture:
+def manifold(vae: Model, size: int = 20, *, y: Any = None, limits: Limits = None) -> Picture:
     """The decoder over a `size` by `size` grid of two latents: the first to the right, the second upwards.
 
     The grid is even in the prior's probability: normal quantiles, pushed through the flow if the prior is
     one, and for any other prior the quantiles of its two marginals.
     """
-    if vae.latent != 2:
-        raise ValueError(f"manifold needs latent=2, not {vae.latent}: plot.latent shows any number")
+    if (latent := Tracer(vae).structure.size) != 2:
+        raise ValueError(f"manifold needs latent=2, not {latent}: plot.latent shows any number")
     size = integer("size", size, 1, math.isqrt(MAX_TILES))
-    z = plane(vae, size)
-    x = evaluation.decode(vae, z, evaluation.conditions(vae, y, len(z)))
+    y = verbs.chosen_y(vae, y, size * size)
+    x = verbs.decode(vae, plane(vae, size, None if y is None else y[:1]), y)
     if not is_image(vae.shape):
-        return charts.maps(x.reshape(size, size, -1), vae.columns)
+        return charts.maps(x.reshape(size, size, -1), vae.schema.columns)
     return _sheet(x, size, limits)
 
 
-def plane(vae: "VAE", size: int) -> Tensor:
-    """The latents of `manifold`, row by row from the top."""
-    levels = ((torch.arange(size) + 0.5) / size).to(first_tensor(vae))
-    with evaluation.evaluating(vae) as device, seeded(0, device):
-        prior = vae.prior()
-        push = from_normal(prior)
-        axes = torch.special.ndtri(levels).expand(2, -1) if push else prior.sample((20_000,)).quantile(levels, 0).T
-        z = torch.cartesian_prod(axes[1].flip(0), axes[0]).flip(1)
+def plane(vae: Model, size: int, y: Tensor | None = None) -> Tensor:
+    """The latents of `manifold` under one `y`, row by row from the top."""
+    anchor = first_tensor(vae)
+    levels = (torch.arange(size, dtype=anchor.dtype) + 0.5) / size  # on the CPU: MPS has no `ndtri`
+    with running(vae), seeded(0, anchor.device):
+        site, *others = Tracer(vae).prior_sites(1, None if y is None else Batch(y).to(anchor.device).x).values()
+        push = None if others or site["fn"].event_shape != (2,) else from_normal(site["fn"])
+        if push:
+            axes = torch.special.ndtri(levels).expand(2, -1)
+        else:
+            draws = verbs.prior_draws(vae, 20_000, None if y is None else y.expand(20_000, *y.shape[1:]))
+            axes = draws.quantile(levels, 0).T
+        z = torch.cartesian_prod(axes[1].flip(0), axes[0]).flip(1).to(anchor)
         return push(z) if push else z

@@ -1,7 +1,12 @@
 """Priors p(z): `prior(latent)` builds a module, and calling that returns the distribution."""
 
+from ..registry import PRIORS
+from .normal import Normal  # first, since the registry lists names in the order of these imports
+
+# isort: split
 from .autoregressive import MAF, NSF
 from .mixtures import Mixture, Vamp
-from .normal import Normal
+
+PRIORS.mark_built_in()
 
 __all__ = ["MAF", "NSF", "Mixture", "Normal", "Vamp"]

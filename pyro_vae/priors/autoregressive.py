@@ -37,6 +37,8 @@ class MAF(FlowPrior):
         randperm: Order the latents at random in each transform, rather than back and forth.
     """
 
+    capturable = True
+
     def __init__(
         self, latent: int, transforms: int = 3, hidden_features: Sequence[int] = (256, 256), randperm: bool = False
     ):
@@ -50,6 +52,8 @@ class NSF(FlowPrior):
     Args:
         bins: The number of pieces in each spline.
     """
+
+    capturable = True
 
     def __init__(
         self,

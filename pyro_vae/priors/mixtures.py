@@ -46,6 +46,8 @@ class Mixture(BuiltIn):
         components: The number of Gaussians.
     """
 
+    capturable = True
+
     def __init__(self, latent: int, components: int = 32):
         super().__init__()
         reserve(integer("components", components) * latent)
@@ -67,6 +69,7 @@ class Vamp(BuiltIn):
         components: The number of pseudo-inputs.
     """
 
+    capturable = True
     float64 = True
 
     def __init__(self, latent: int, shape: tuple[int, ...], encoder: Any, components: int = 128):
@@ -91,6 +94,7 @@ class Vamp(BuiltIn):
 class PseudoInputs(BuiltIn):
     """Learned rows, kept in scaled units so that one learning rate suits every column."""
 
+    capturable = True
     low: Tensor
     high: Tensor
 

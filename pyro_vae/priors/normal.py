@@ -12,6 +12,7 @@ from ..registry import BuiltIn, register_prior
 class Normal(BuiltIn):
     """The standard normal, N(0, I)."""
 
+    capturable = True
     loc: Tensor
     scale: Tensor
 

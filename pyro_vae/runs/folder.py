@@ -2,19 +2,21 @@
 
 import itertools
 import json
+import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock
 
-from ..files import storage
-from ..files.storage import PathLike
+from .. import files
+from ..files import PathLike
 
-CONFIG, CHECKPOINT, MODEL = "config.json", "resume.safetensors", "model.safetensors"
+CONFIG, CHECKPOINT, MODEL, METRICS = "config.json", "resume.safetensors", "model.safetensors", "metrics.csv"
 SHEETS = ("reconstructions", "references", "samples", "manifold")
-FILES = (CONFIG, CHECKPOINT, MODEL, "metrics.csv", "loss.png", "data.png", "marginals.png", *SHEETS)
+FILES = (CONFIG, CHECKPOINT, MODEL, METRICS, "loss.png", "data.png", "marginals.png", *SHEETS)
 
 
 def _numbered(first: Path) -> Iterator[Path]:
@@ -37,7 +39,7 @@ def _config(folder: Path) -> dict[str, Any]:
 
 
 def _newest(first: Path) -> Path | None:
-    """The last run that was started with this `run_dir`. A user's own `seed-2` is no sequel to `seed`."""
+    """The last run that was started with this `run_dir`: `name-2` counts only if `fit` created it from `name`."""
     taken = itertools.takewhile(_occupied, _numbered(first))
     name = first.resolve().name
     runs = [
@@ -57,27 +59,52 @@ def claim(run_dir: PathLike, resume: bool) -> Iterator[Path]:
     for folder in [resumed] if resumed else _numbered(first):
         if not resumed and _occupied(folder):
             continue
-        lock = FileLock(folder / ".lock", timeout=0)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            if resume:
-                raise RuntimeError(f"another process is training into run_dir {folder}") from None
-            continue
+            tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise OSError(error.errno, f"cannot write to run_dir {folder}: {error.strerror}") from error
+        lock = _acquire(folder / ".lock")
+        if lock is None and _has_locks(folder):
+            if resume:
+                raise RuntimeError(f"another process is training into run_dir {folder}")
+            continue
         try:
+            if resumed and (folder / MODEL).exists() and not (folder / CHECKPOINT).exists():
+                raise FileExistsError(
+                    f"cannot resume {folder}, which has no {CHECKPOINT}, and starting again there would replace its "
+                    f"{MODEL}: open that with VAE.load, or leave out resume to start a new run beside it"
+                )
             if resumed or not _occupied(folder):  # another process may have run here meanwhile
                 for name in (".", *SHEETS) if resumed else ():
-                    storage.sweep(folder / name)
+                    files.sweep(folder / name)
                 yield folder
                 return
         finally:
-            lock.release()
+            if lock is not None:
+                lock.release()
+
+
+def _acquire(path: Path) -> BaseFileLock | None:
+    lock = FileLock(path, timeout=0)
+    try:
+        lock.acquire()
+    except (OSError, NotImplementedError):
+        return None
+    return lock
+
+
+def _has_locks(folder: Path) -> bool:
+    """Some network file systems have none. filelock may report that as a held lock, so try one that nobody holds."""
+    path = folder / f".{uuid.uuid4().hex}.partial"
+    lock = _acquire(path)
+    if lock is not None:
+        lock.release()
+    path.unlink(missing_ok=True)
+    return lock is not None
 
 
 def write_config(folder: Path, run_dir: PathLike, config: dict[str, Any]) -> None:
     series = _config(folder).get("series", Path(run_dir).expanduser().resolve().name)
-    text = json.dumps({"pyro_vae": storage.FORMAT, "series": series, **config}, indent=2)
-    storage.write(folder / CONFIG, f"{text}\n".encode())
+    text = json.dumps({"pyro_vae": files.FORMAT, "series": series, **config}, indent=2)
+    files.write(folder / CONFIG, f"{text}\n".encode())

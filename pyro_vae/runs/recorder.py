@@ -1,65 +1,148 @@
-"""The callback that writes each epoch's metrics, model and pictures."""
+"""Keeps a run in a folder, and finds there the run that a call resumes."""
 
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
-from .. import plot
-from ..data import Batch
-from ..files import storage
-from ..runtime import first_tensor, seeded
+from .. import files
+from ..files import PathLike
+from ..inference.tracer import Tracer
+from ..runtime import seeded
 from ..training.history import COLUMNS, History
-from .folder import MODEL
+from ..training.holdout import HeldOut, TrainingData
+from ..training.loop import Loop
+from ..training.plan import Request, make_plan
+from ..training.processes import Processes
+from . import checkpoint, folder, saving
+from .pictures import Drawing, Pictures
 
-if TYPE_CHECKING:
-    from ..vae import VAE
 
+class RunFolder:
+    """The `run_dir` of one call of `fit`. Only the leading process has a `path`, and writes."""
 
-class Recorder:
-    """Shows the same examples under the same noise at every epoch, so that the pictures can be compared.
+    def __init__(self, run_dir: PathLike, resume: bool):
+        self.run_dir, self.resume = run_dir, resume
+        self.path: Path | None = None
+        self.saved: dict[str, Any] | None = None
+        self.finished = False  # the folder holds the whole of a run that has ended
+        self.config: dict[str, Any] = {}
 
-    Args:
-        folder: The run's folder.
-        training: Some training rows.
-        examples: Held-out rows or, if there are none, training rows.
-    """
+    @contextmanager
+    def claim(self, processes: Processes) -> Iterator[None]:
+        self.processes = processes
+        with folder.claim(self.run_dir, self.resume) if processes.leads else nullcontext() as self.path:
+            yield
 
-    def __init__(self, folder: Path, training: Batch, examples: Batch):
-        self.folder, self.training, self.examples = folder, training, examples
+    def saved_state(self, tracer: Tracer, data: TrainingData, request: Request) -> dict[str, Any] | None:
+        names = {
+            key: found and list(map(str, found))
+            for key in ("columns", "context_columns")
+            for found in [getattr(data.rows.schema, key)]
+        }
+        self.config = {
+            "model": saving.describe(tracer.model),
+            "data": data.description | names,
+            "stated": request.stated(),
+        }
+        self.saved = saved = checkpoint.load(self.path, self.processes, data) if self.resume else None
+        if saved:
+            before = saved["config"]
+            checkpoint.compare({key: before[key] for key in ("model", "data")}, self.config)
+            # The run keeps its plan, whatever today's defaults are. Only what a caller stated must agree.
+            rows, _, stop = data.split(HeldOut(*saved["held_out"]))
+            asked = asdict(make_plan(request, tracer, rows, stop is not None))
+            stated = {*before["stated"], *request.stated(), *(["batch_size"] if rows.batch_size else [])}
+            checkpoint.compare({key: value for key, value in before["training"].items() if key in stated}, asked)
+        return saved
 
-    def __call__(self, vae: "VAE", history: History) -> None:
-        lines = [("epoch", *COLUMNS), *((epoch, *row) for epoch, row in enumerate(history.rows(), 1))]
-        text = "".join(",".join(map(str, line)).replace("nan", "") + "\n" for line in lines)
-        storage.write(self.folder / "metrics.csv", text.encode())
-        vae.save(self.folder / MODEL)
-        if plot.is_image(vae.shape):
-            with seeded(0, first_tensor(vae).device):
-                self._sheets(vae, len(history))
+    def check(self, loop: Loop) -> None:
+        self.config |= {
+            "training": asdict(loop.plan),
+            "optimizer": loop.trainer.optim.describe(),
+            "device": str(loop.device),
+            "processes": loop.processes.size,
+            "torch": str(torch.__version__),
+        }
+        if self.saved:
+            checkpoint.compare({"optimizer": self.saved["config"]["optimizer"]}, self.config)
+            self.finished = self.saved["finished"]
+        if self.path is not None and not self.finished:
+            folder.write_config(self.path, self.run_dir, self.config)
+
+    def before_run(self, loop: Loop) -> None:
+        resumed, self.saved = self.saved is not None, None
+        loop.history.run_dir = self.path
+        if self.path is None:
+            return
+        if self.finished:
+            print(f"the run in {self.path} had finished: the model has its weights, untrained further", file=sys.stderr)
+        elif self.path != Path(self.run_dir).expanduser():
+            print(f"{self.run_dir} holds an earlier run: this one is in {self.path}", file=sys.stderr)
+        with seeded(loop.seed, loop.device):
+            examples = loop.sample if loop.val is None else loop.val.sample(max(64, loop.val.block // 64))
+        self.pictures = Pictures(loop.model, loop.sample, examples)
+        if resumed and not self.finished:  # it may have been killed between its checkpoint and its other files
+            self._write(loop, self._results(loop) | self._drawn(loop, self.pictures.sheets(len(loop.history))))
+
+    def after_epoch(self, loop: Loop) -> None:
+        if self.path is None:
+            return
+        history = loop.history
+        drawings = self.pictures.sheets(len(history))
         # A chart can take longer than an epoch of small data, so charts are drawn ever more rarely.
         if len(history).bit_count() == 1 or (len(history) % 8 == 0 and history.seconds[-1] > 5 * len(history)):
-            self.charts(vae, history)
+            drawings |= self.pictures.charts(history)
+        # The checkpoint comes first, so that a model without one is never a run that was merely killed.
+        self._write(loop, self._checkpoint(loop, finished=False) | self._results(loop) | self._drawn(loop, drawings))
 
-    def charts(self, vae: "VAE", history: History) -> None:
-        plot.history(history).save(self.folder / "loss.png")
-        if not plot.is_image(vae.shape):
-            with seeded(0, first_tensor(vae).device):
-                plot.marginals(vae, self.examples).save(self.folder / "marginals.png")
+    def after_run(self, loop: Loop) -> None:
+        if self.path is None:
+            return
+        writers = self._results(loop) | self._drawn(loop, self.pictures.charts(loop.history))
+        if self.finished:
+            self._write(loop, {name: write for name, write in writers.items() if not (self.path / name).exists()})
+        elif self._write(loop, writers):
+            self._write(loop, self._checkpoint(loop, finished=True))
 
-    def _sheets(self, vae: "VAE", epoch: int) -> None:
-        shown = self.examples.pick(slice(64))
-        limits = plot.limits(self.training.x)
-        y = torch.arange(64) % vae.classes if vae.classes else None
-        if vae.context and shown.y is not None:
-            y = shown.y[torch.arange(64) % len(shown.y)]
-        sheets = {
-            "reconstructions": plot.reconstructions(vae, shown),
-            "references": plot.reconstructions(vae, shown, 64, sample=True),
-            "samples": plot.grid(vae.generate(64, y), limits=limits),
-        }
-        if vae.latent == 2:
-            sheets["manifold"] = plot.manifold(vae, y=None if y is None else y[0], limits=limits)
-        for name, sheet in sheets.items():
-            sheet.save(self.folder / name / f"{epoch:04}.png")
-        if not (self.folder / "data.png").exists():
-            plot.grid(self.training.x[:64], limits=limits).save(self.folder / "data.png")
+    def _checkpoint(self, loop: Loop, finished: bool) -> dict[str, Callable[[Path], Any]]:
+        state = loop.get_state() | {"config": self.config, "finished": finished}
+        return {folder.CHECKPOINT: partial(checkpoint.save, state)}
+
+    def _results(self, loop: Loop) -> dict[str, Callable[[Path], Any]]:
+        return {folder.MODEL: partial(saving.save, loop.model), folder.METRICS: partial(_write_metrics, loop.history)}
+
+    def _drawn(self, loop: Loop, drawings: dict[str, Drawing]) -> dict[str, Callable[[Path], Any]]:
+        def draw(drawing: Drawing, path: Path) -> None:
+            with seeded(0, loop.device):  # the same noise at every epoch
+                drawing().save(path)
+
+        return {name: partial(draw, drawing) for name, drawing in drawings.items()}
+
+    def _write(self, loop: Loop, writers: dict[str, Callable[[Path], Any]]) -> bool:
+        """Write each file that can be. A full disk, or a file that is open elsewhere, is no reason to lose the rest."""
+        assert self.path is not None
+        errors = []
+        for name, write in writers.items():
+            try:
+                write(self.path / name)
+            except OSError as error:
+                errors.append(str(error))
+        if errors:
+            warnings.warn(
+                f"epoch {len(loop.history)} was not wholly recorded ({'; '.join(errors)}). The model in memory is "
+                "whole, and vae.save can write it elsewhere",
+                stacklevel=2,
+            )
+        return not errors
+
+
+def _write_metrics(history: History, path: Path) -> None:
+    lines = [("epoch", *COLUMNS), *((epoch, *row) for epoch, row in enumerate(history.rows(), 1))]
+    files.write(path, "".join(",".join(map(str, line)).replace("nan", "") + "\n" for line in lines).encode())

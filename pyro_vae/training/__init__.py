@@ -1,7 +1,7 @@
-"""Training: `fit` settles a `Plan`, and a `Trainer` carries it out."""
+"""Training: a `Request` becomes a `Plan`, which a `Loop` carries out by the steps of a `Trainer`."""
 
 from .history import History
-from .launch import fit
 from .plan import Request
+from .step import Trainer
 
-__all__ = ["History", "Request", "fit"]
+__all__ = ["History", "Request", "Trainer"]

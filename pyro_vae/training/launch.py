@@ -1,68 +1,86 @@
-"""What comes before the first epoch: checks, the run's folder, and the checkpoint to resume."""
+"""What comes before the first step: the checks of a call, and the run to resume."""
 
-import sys
 import time
-from contextlib import ExitStack
-from numbers import Real
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
 
 import torch
 
-from ..files.storage import PathLike
-from ..inference import evaluation
-from ..runs import checkpoint, folder
-from ..runtime import seeded
+from ..inference.tracer import Tracer
+from ..model import Model
+from ..runtime import seeded, turn
 from .history import History
-from .loop import Trainer
+from .holdout import TrainingData
+from .loop import Loop, Recorder
 from .plan import Request
 from .processes import Processes, choose_device
-
-if TYPE_CHECKING:
-    from ..vae import VAE
+from .step import Trainer
 
 
-def fit(
-    vae: "VAE",
+class Storage(Recorder, Protocol):
+    """A place that keeps a run, and may hold one to resume."""
+
+    def claim(self, processes: Processes) -> AbstractContextManager[None]:
+        """Keep other runs out."""
+
+    def saved_state(self, tracer: Tracer, data: TrainingData, request: Request) -> dict[str, Any] | None:
+        """The run that is to go on, if there is one. Raises an error if this call is not that run's."""
+
+    def check(self, loop: Loop) -> None:
+        """The last chance to refuse before the model changes."""
+
+    def before_run(self, loop: Loop) -> None: ...
+
+
+@contextmanager
+def launch(
+    model: Model,
     data: Any,
     val: Any,
     request: Request,
     device: str | torch.device | None,
-    run_dir: PathLike | None,
-    resume: bool,
     callbacks: Any,
     progress: bool,
-) -> History:
-    """`VAE.fit`. Nothing in the model changes until the arguments and the data have passed their checks."""
+    storage: Storage | None,
+) -> Iterator[tuple[History, Callable[[], None]]]:
+    """A run's history, and the function that carries it out. No weight changes until every check has passed."""
     began = time.perf_counter()
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, callbacks)):
         raise TypeError("each of callbacks must be a function of (vae, history)")
-    if isinstance(val, Real) and not 0 < float(val) < 1:
-        raise ValueError(f"val must be data, or a fraction between 0 and 1, not {val!r}")
     if request.patience and val is None:
         raise ValueError("patience needs val: the data, or the fraction of it, on which to watch the loss")
-    if resume and run_dir is None:
-        raise ValueError("resume=True needs the run_dir to resume")
-    processes = Processes(choose_device(device, vae))
-
-    with ExitStack() as stack:
-        # The one draw from the caller's generator. Each epoch is seeded from it, so none needs saving.
-        seed = processes.number(int(torch.randint(2**62, ())))
-        with seeded(seed):
-            rows = evaluation.rows_of(vae, data).check()
-            if val is not None and not isinstance(val, Real):
-                val = evaluation.rows_of(vae, val, columns=rows.schema.columns).check()
-        place = stack.enter_context(folder.claim(run_dir, resume)) if run_dir is not None and processes.leads else None
-        saved = checkpoint.load(place, processes) if resume else None
-        trainer = Trainer(vae.to(processes.device), rows, val, request, processes, saved["seed"] if saved else seed)
-        stack.callback(vae.zero_grad)
+    processes, seed, checked = _open(model, data, val, device)
+    with storage.claim(processes) if storage else nullcontext():
+        tracer = Tracer(model.to(processes.device))
+        saved = storage.saved_state(tracer, checked, request) if storage else None
+        loop = Loop(tracer, checked, request, processes, seed, saved)
+        if storage:
+            storage.check(loop)
         if saved:
-            checkpoint.compare(saved["config"], trainer.config)
-        if place is not None and run_dir is not None:
-            folder.write_config(place, run_dir, trainer.config)
-            if place != Path(run_dir).expanduser():
-                print(f"{run_dir} holds an earlier run: this one is in {place}", file=sys.stderr)
-        trainer.start(place, saved)
-        trainer.run(began, callbacks, progress)
-    return vae.history
+            loop.set_state(saved)
+        else:
+            loop.start()
+        if storage:
+            storage.before_run(loop)
+        yield loop.history, lambda: loop.run(began, callbacks, progress, storage)
+
+
+def make_trainer(model: Model, data: Any, request: Request, device: str | torch.device | None) -> Trainer:
+    """`VAE.trainer`: the model prepared as for `fit` on all of the data, and the trainer that `fit` would drive."""
+    processes, seed, checked = _open(model, data, None, device)
+    loop = Loop(Tracer(model.to(processes.device)), checked, request, processes, seed)
+    loop.start()
+    return loop.trainer
+
+
+def _open(model: Model, data: Any, val: Any, device: str | torch.device | None) -> tuple[Processes, int, TrainingData]:
+    processes = Processes(choose_device(device, model))
+    processes.wait_for_leader()
+    with turn:  # the one draw from the caller's generator. Each epoch is seeded from it, so none needs saving
+        seed = processes.number(int(torch.randint(2**62, ())))
+    tracer = Tracer(model)
+    tracer.require_elbo()
+    with seeded(seed):
+        return processes, seed, TrainingData(tracer, data, val)

@@ -1,225 +1,232 @@
 """The epochs of a run, from the first step to the weights that are kept."""
 
+import copy
 import math
 import time
 import warnings
-import zlib
 from collections.abc import Callable
-from dataclasses import asdict
-from numbers import Real
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
-from ..data import Rows
-from ..inference import evaluation
-from ..parts import contract as parts
+from ..data import Batch, Rows
+from ..data.survey import seems_sorted
+from ..inference.estimates import active_units, estimates, posterior_moments
+from ..inference.tracer import Tracer
+from ..inference.verbs import per_row
+from ..parts import initializing
 from ..progress import Bar
-from ..runs import checkpoint, folder, saving
-from ..runs.recorder import Recorder
-from ..runtime import first_tensor, mode, running, seeded, uninterrupted
+from ..runtime import running, seeded, uninterrupted
+from . import learning
 from .history import History
-from .objectives import posterior_draws
+from .holdout import HeldOut, TrainingData
+from .objectives import PriorObjective, posterior_draws
 from .plan import Request, make_plan
 from .processes import Processes
-from .step import Step
+from .step import Trainer
 
-if TYPE_CHECKING:
-    from ..vae import VAE
-
-Callback = Callable[["VAE", History], Any]
+Callback = Callable[[Any, History], Any]
 DIVERGED = 20  #: this many skipped steps in a row end a run
 
 
-class Trainer:
-    """Carries out one run. All of its randomness follows from `seed`."""
+class Recorder(Protocol):
+    """What the loop needs of whoever keeps a record of it."""
+
+    def after_epoch(self, loop: "Loop") -> None: ...
+
+    def after_run(self, loop: "Loop") -> None: ...
+
+
+class Loop:
+    """Carries out one run. All of its randomness follows from `seed`. Making it leaves the weights as they are.
+
+    Args:
+        saved: What `get_state` gave for a run that is to go on.
+    """
 
     def __init__(
-        self, vae: "VAE", rows: Rows, val: Rows | Real | None, request: Request, processes: Processes, seed: int
+        self,
+        tracer: Tracer,
+        data: TrainingData,
+        request: Request,
+        processes: Processes,
+        seed: int,
+        saved: dict[str, Any] | None = None,
     ):
-        self.vae, self.processes, self.seed, self.device = vae, processes, seed, processes.device
+        self.tracer, self.model, self.data, self.processes = tracer, tracer.model, data, processes
+        self.seed, self.device = saved["seed"] if saved else seed, processes.device
         self.history = History()
-        self.recorder: Recorder | None = None
         self.best: dict[str, Any] | None = None  # the epoch, loss and weights that early stopping would keep
-        with seeded(seed):
-            if isinstance(val, Real):
-                if len(rows) < 2:
-                    raise ValueError("val cannot be a fraction of a single row")
-                rows, val = rows.split(min(len(rows) - 1, max(1, round(float(val) * len(rows)))))
-            self.watched = val if request.patience else None
-            stops = request.stops_by_itself(len(rows))
-            if stops:
-                rows, self.watched = rows.split(min(500, max(4, round(0.12 * len(rows)))))
-            self.rows, self.val = rows, self.watched if val is None else val
-            self.sample = rows.sample(max(256, rows.block))
-            self.plan = make_plan(request, vae, rows, stops)
-        self.step = Step(vae, self.plan, request, processes)
-        self.config = {
-            "model": {**vae._arguments, "dtype": str(first_tensor(vae).dtype), "columns": rows.schema.columns},
-            "data": {
-                "rows": len(rows),
-                "val_rows": 0 if self.val is None else len(self.val),
-                "checksum": zlib.crc32(self.sample.x[:256].cpu().double().nan_to_num().numpy().tobytes())
-                if rows.steady
-                else None,
-            },
-            "training": {**asdict(self.plan), "precision": request.precision},
-            "optimizer": self.step.optim.describe(),
-            "device": str(self.device),
-            "processes": processes.size,
-            "torch": str(torch.__version__),
+        self.held = HeldOut(*saved["held_out"]) if saved else data.hold_out(request, self.model.untrained_rows)
+        self.rows, val, stop = data.split(self.held)
+        self.val = stop if val is None else val
+        with seeded(self.seed, self.device):
+            self.sample = learning.draw_sample(self.rows)
+            self.plan = make_plan(request, tracer, self.rows, stop is not None, saved and saved["config"]["training"])
+            # Real rows give each `pyro.param` its first value, and show a posterior outside the prior's support.
+            with running(self.model):
+                estimates(
+                    tracer, self.sample.pick(slice(min(tracer.capacity, self.plan.batch_size))).to(self.device), 1
+                )
+        self.watched = stop if stop is not None else val if self.plan.patience else None
+        self.trainer = Trainer(tracer, self.plan, request, processes)
+
+    def start(self) -> None:
+        """Bring the model to where the first epoch begins."""
+        model, identity = self.model, self.data.survey.identity()
+        trained = {kind: part for kind, part in model.parts.items() if self.plan.only in (None, kind)}
+        due = [kind for kind, part in trained.items() if initializing.is_due(part, len(self.rows))]
+        for kind, part in model.parts.items():
+            if kind not in due and initializing.rows_seen(part) and identity not in model.untrained_rows:
+                initializing.check_scales(part, self.sample, self.rows.schema)
+        with seeded(self.seed, self.device):
+            if seems_sorted(self.rows, self.sample):
+                warnings.warn(
+                    "the stream seems sorted, and training can shuffle it only within blocks of four million cells, "
+                    "so the model will be worse than it could be: shuffle the data at its source",
+                    stacklevel=5,
+                )
+            learning.initialize(model, self.rows, self.sample, due)
+        held = len(self.data.rows) - len(self.rows)
+        model.untrained_rows[identity] = min(held, model.untrained_rows.get(identity, held))
+        self.processes.follow(model.state_dict().values())
+
+    def get_state(self) -> dict[str, Any]:
+        """All that the run needs to go on, apart from its plan."""
+        return {
+            "seed": self.seed,
+            "held_out": tuple(self.held),
+            "history": self.history.rows(),
+            "weights": self.model.state_dict(),
+            "learned": learning.get_record(self.model),
+            "optimizer": self.trainer.optim.get_state(),
+            "streak": float(self.trainer.streak),
+            "best": self.best,
         }
 
-    def start(self, place: Path | None, saved: dict[str, Any] | None) -> None:
-        """Bring the model to where the first epoch to run begins."""
-        vae, history = self.vae, self.history
-        if saved:
-            vae.load_state_dict(saved["weights"])
-            self.step.optim.set_state(saved["optimizer"])
-            self.step.streak.fill_(saved["streak"])
-            self.best = saved["best"]
-            for row in saved["history"]:
-                history.append(*row)
-            self.rows.skip(len(history))
-        trained = ["prior"] if self.plan.only else parts.KINDS
-        with seeded(self.seed, self.device):
-            if not saved:
-                vae._initialize(self.sample, [kind for kind in trained if parts.is_new(vae.get_submodule(kind))])
-                self.processes.follow(vae.state_dict().values())
-            for kind in trained:
-                parts.mark(vae.get_submodule(kind), new=False)
-            vae._remember(self.rows.schema.columns)
-            vae.history, history.run_dir = history, place
-        with seeded(self.seed, self.device):
-            self.sources = posterior_draws(vae, self.rows, self.plan.epochs) if self.plan.only else [self.rows]
-            if place is not None:
-                held = self.sample if self.val is None else self.val.sample(max(64, self.val.block // 64))
-                self.recorder = Recorder(place, self.sample, held)
-        for rows in self.sources if self.val is None else [*self.sources, self.val]:
-            rows.hold(self.device)
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Bring the model to where a saved run stopped."""
+        self.model.load_state_dict(state["weights"])
+        learning.set_record(self.model, state["learned"])
+        self.trainer.optim.set_state(state["optimizer"])
+        self.trainer.streak.fill_(state["streak"])
+        self.best = state["best"]
+        for row in state["history"]:
+            self.history.append(*row)
+        self.rows.skip(len(self.history))
 
-    def run(self, began: float, callbacks: list[Callback], progress: bool) -> None:
-        history, plan = self.history, self.plan
+    def is_over(self) -> bool:
+        since = max(self.best["epoch"] if self.best else 0, math.ceil(self.plan.warmup))
+        out_of_patience = self.plan.patience is not None and len(self.history) - since >= self.plan.patience
+        return len(self.history) >= self.plan.epochs or out_of_patience
+
+    def run(self, began: float, callbacks: list[Callback], progress: bool, recorder: Recorder | None) -> None:
+        """Train to the end. `began` is the time of the call, by `time.perf_counter`."""
+        history, plan, processes = self.history, self.plan, self.processes
         began -= history.seconds[-1] if history else 0
+        sources = [self.rows]
+        if isinstance(self.trainer.objective, PriorObjective):
+            with seeded(self.seed, self.device):
+                sources = posterior_draws(self.tracer, self.rows, plan.epochs)
+        for rows in sources if self.val is None else [*sources, self.val]:
+            rows.hold(self.device)
         total, done = plan.epochs * plan.steps, len(history) * plan.steps
         try:
-            with Bar(
-                total, self._status, initial=done, unit="step", disable=not (progress and self.processes.leads)
-            ) as bar:
-                while len(history) < plan.epochs and not self._out_of_patience():
+            with Bar(total, self._status, initial=done, unit="step", disable=not (progress and processes.leads)) as bar:
+                while not self.is_over():
                     bar.set_description(f"epoch {len(history) + 1}/{plan.epochs}", refresh=False)
-                    self._epoch(bar, began)
-                    for callback in callbacks if self.processes.leads else ():
-                        callback(self.vae, history)
-                    self.processes.follow(self.vae.state_dict().values())
+                    self._train(sources[len(history) % len(sources)], bar)
+                    self._close_epoch(began, recorder)
+                    for callback in callbacks if processes.leads else ():
+                        callback(self.model, history)
+                    processes.wait_for_leader()
+                    processes.follow(self.model.state_dict().values())
         finally:
-            self.step.forget()
+            self.trainer.backend.forget()
+            self.model.zero_grad()
             if self.best is not None:
-                self.vae.load_state_dict(self.best["weights"])
+                self.model.load_state_dict(self.best["weights"])
                 history.best_epoch = self.best["epoch"]
-        self._finish()
+        if recorder is not None:
+            recorder.after_run(self)
+        self._warn()
 
-    def _epoch(self, bar: Bar, began: float) -> None:
-        vae, plan, step, epoch = self.vae, self.plan, self.step, len(self.history)
+    def _train(self, rows: Rows, bar: Bar) -> None:
+        """Take the steps of one epoch."""
+        plan, trainer, epoch = self.plan, self.trainer, len(self.history)
         order = self.seed + (epoch + 1) * 1_000_003  # shared; each process then draws its own noise
-        step.totals.zero_()
-        step.attach()
-        taken = 0
-        with (
-            seeded(order + 1 + self.processes.rank, self.device),
-            running(vae, training=True, bf16=plan.bf16),
-            mode(vae.encoder, not plan.only),
-        ):
-            for batch in self.sources[epoch % len(self.sources)].epoch(plan.batch_size, order, self.processes.share):
+        trainer.reset_totals()
+        taken, trainer.number = 0, epoch * plan.steps
+        with seeded(order + 1 + self.processes.rank, self.device), trainer.stepping():
+            for batch in rows.epoch(plan.batch_size, order, self.processes.share):
+                trainer.number = epoch * plan.steps + min(
+                    taken, plan.steps - 1
+                )  # a sampler's epochs may vary in length
                 with uninterrupted():
-                    step.step(batch, epoch * plan.steps + min(taken, plan.steps - 1))
+                    trainer.step(*(batch if isinstance(batch, Batch) else [batch]), wait=False)
                 taken += 1
                 bar.update()
-                if taken % 256 == 0 and step.streak >= DIVERGED:
+                if taken % 256 == 0 and trainer.streak >= DIVERGED:
                     break
-        loss, kl, count, skipped = step.totals.tolist()
-        never = not count and epoch + 1 == plan.epochs
-        if step.streak >= DIVERGED or skipped >= max(DIVERGED, taken / 2) or never:
+        totals, streak = trainer.read_totals(), int(trainer.streak)
+        never = not totals["rows"] and epoch + 1 == plan.epochs
+        if streak >= DIVERGED or totals["skipped"] >= max(DIVERGED, taken / 2) or never:
+            first = epoch * plan.steps + 1 + (taken - streak if streak > taken else int(trainer.before_skip))
             raise FloatingPointError(
-                f"training diverged in epoch {epoch + 1}: the loss or its gradient was not finite in {skipped:.0f} "
-                f"of {taken} steps, which were skipped, so the weights are finite. Try a new model with a lower lr "
-                "or precision='float32', and check your own parts for logs, roots and scales that can reach zero"
+                f"training diverged in epoch {epoch + 1}. The first bad step was number {first:,} of the run, and the "
+                f"loss or its gradient was not finite in {totals['skipped']:.0f} of this epoch's {taken} steps. They "
+                "were skipped, so the weights are finite. Try a new model with a lower lr or precision='float32', and "
+                "check your own parts for logs, roots and scales that can reach zero"
             )
 
-        val_loss = self._loss(self.val)
-        watched = val_loss if self.watched is self.val else self._loss(self.watched)
+    def _close_epoch(self, began: float, recorder: Recorder | None) -> None:
+        totals = self.trainer.read_totals()
+        loss, kl = (totals[name] / totals["rows"] if totals["rows"] else math.nan for name in ("negative_elbo", "kl"))
+        val_loss = self._held_out_loss(self.val)
+        watched = val_loss if self.watched is self.val else self._held_out_loss(self.watched)
         with uninterrupted():
-            means = (loss / count, kl / count) if count else (math.nan, math.nan)
-            self.history.append(means[0], val_loss, means[1], time.perf_counter() - began, int(skipped))
+            reported = math.nan if self.held.trained else val_loss
+            self.history.append(loss, reported, kl, time.perf_counter() - began, int(totals["skipped"]))
             if watched < (self.best["loss"] if self.best else math.inf):
-                weights = {name: tensor.clone() for name, tensor in vae.state_dict().items()}
-                self.best = {"epoch": epoch + 1, "loss": watched, "weights": weights}
-            self._write(self._record)
+                self.best = {
+                    "epoch": len(self.history),
+                    "loss": watched,
+                    "weights": copy.deepcopy(self.model.state_dict()),
+                }
+            if recorder is not None:
+                recorder.after_epoch(self)
 
-    def _loss(self, rows: Rows | None) -> float:
+    def _held_out_loss(self, rows: Rows | None) -> float:
         """The −ELBO of held-out rows, under the same noise at every epoch. Few rows get more draws."""
         if rows is None:
             return math.nan
         draws = max(1, min(16, 512 // len(rows)))
-        total = self.step.totals.new_zeros(1)
+        total = self.trainer.totals.new_zeros(1)
         mine = torch.arange(len(rows))[self.processes.share]
         with seeded(self.seed + self.processes.rank, self.device):
-            if len(mine):
-                size = max(1, evaluation.capacity(self.vae) // draws)
-                table = evaluation.per_row(
-                    self.vae, rows.subset(mine), lambda batch: evaluation.estimates(self.vae, batch, draws), size
-                )
-                total += float((table[:, 2] - table[:, 1]).double().sum())
+            for batch in rows.subset(mine).read(max(1, self.tracer.capacity // draws)) if len(mine) else ():
+                total += self.trainer.evaluate_loss(*batch, elbo_draws=draws)
         self.processes.add(total)
         return float(total) / len(rows)
 
-    def _out_of_patience(self) -> bool:
-        since = max(self.best["epoch"] if self.best else 0, math.ceil(self.plan.warmup))
-        return self.plan.patience is not None and len(self.history) - since >= self.plan.patience
-
     def _status(self) -> str:
-        loss, _, count, _ = self.step.totals.tolist()
+        totals = self.trainer.read_totals()
         val = self.history.val_loss[-1] if self.history else math.nan
-        return (f"loss {loss / count:.2f}" if count else "") + ("" if math.isnan(val) else f", val {val:.2f}")
+        loss = f"loss {totals['negative_elbo'] / totals['rows']:.2f}" if totals["rows"] else ""
+        return loss + ("" if math.isnan(val) else f", val {val:.2f}")
 
-    def _record(self, recorder: Recorder) -> None:
-        # The checkpoint comes last: a run killed before it repeats the epoch, and writes the same files.
-        recorder(self.vae, self.history)
-        state = {
-            "seed": self.seed,
-            "config": self.config,
-            "history": self.history.rows(),
-            "weights": self.vae.state_dict(),
-            "optimizer": self.step.optim.get_state(),
-            "streak": float(self.step.streak),
-            "best": self.best,
-        }
-        checkpoint.save(recorder.folder, state)
-
-    def _write(self, action: Callable[[Recorder], Any]) -> None:
-        """A full disk is no reason to lose the training, so it is reported, and tried again next epoch."""
-        try:
-            if self.recorder is not None:
-                action(self.recorder)
-        except OSError as error:
-            warnings.warn(
-                f"epoch {len(self.history)} was not recorded ({error}); the model in memory is whole, and "
-                "vae.save can write it elsewhere",
-                stacklevel=2,
-            )
-
-    def _finish(self) -> None:
-        self._write(lambda recorder: recorder.charts(self.vae, self.history))
-        if self.best is not None:
-            self._write(lambda recorder: saving.save(self.vae, recorder.folder / folder.MODEL))
+    def _warn(self) -> None:
         if skipped := sum(self.history.skipped):
-            warnings.warn(f"{skipped} steps were skipped: their loss or gradient was not finite", stacklevel=5)
+            warnings.warn(f"{skipped} steps were skipped: their loss or gradient was not finite", stacklevel=4)
+        if len(self.sample.x) < 20 or len(self.history) * self.plan.steps < 200:
+            return
+        tracer = self.tracer
         with seeded(self.seed, self.device):
-            z = self.vae.embed(self.sample.pick(slice(256)))
-        if len(z) >= 20 and len(self.history) * self.plan.steps >= 200 and not evaluation.active_units(z):
+            some = self.sample.pick(torch.randperm(len(self.sample.x))[:256])
+            moments = per_row(tracer, tracer.open(some), lambda batch: posterior_moments(tracer, batch))
+        if not active_units(moments):
             warnings.warn(
                 "the posterior has collapsed: no latent is active, so the model ignores z. Try a longer warmup "
                 "or a lower beta; or the columns may be independent",
-                stacklevel=5,
+                stacklevel=4,
             )

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyro
 import torch
-from pyro.infer import ELBO
+from pyro.infer import ELBO, Trace_ELBO
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..data import Arrays, Batch, Rows, Schema
-from ..distributions import is_flow
-from ..inference.evaluation import per_row
-from ..inference.tracing import Tracer
+from ..distributions import is_gaussian, support
+from ..inference.structure import arguments
+from ..inference.tracer import Tracer
+from ..inference.traces import Run, total
+from ..inference.verbs import per_row
+from ..parts.sites import OwnSites
 from ..runtime import first_tensor, mode
-
-if TYPE_CHECKING:
-    from ..vae import VAE
 
 
 class Loss(NamedTuple):
@@ -28,97 +29,158 @@ class Loss(NamedTuple):
     kl: Tensor
 
 
-class Objective(Tracer):
-    """The ELBO or, with several draws, the importance-weighted bound of each row (Burda and others, 2016).
+class Objective(Trace_ELBO):
+    """The ELBO or the importance-weighted bound of each row (Burda and others, 2016). It reads no scalar.
 
-    The encoder's gradient leaves out the score term, whose mean is zero: with one draw that is the path
-    derivative (Roeder, Wu and Duvenaud, 2017), and with more the doubly reparameterised gradient (Tucker and
-    others, 2019). Both score a draw a second time, which is slow for a flow, so flows take plain gradients.
+    At a Gaussian site the gradient leaves out the score term, whose mean is zero: for the ELBO that is the path
+    derivative (Roeder, Wu and Duvenaud, 2017), and for the other bound the doubly reparameterised gradient (Tucker
+    and others, 2019). Other continuous sites take plain gradients: scoring a draw again is slow for a flow, and the
+    score's mean is not zero if the support moves. A discrete site takes the score-function gradient, in which the
+    row's other draws are the baseline of each (Mnih and Rezende, 2016).
     """
 
-    def __init__(self, draws: int, kl_weight: Tensor):
-        super().__init__(draws)
+    def __init__(self, tracer: Tracer, kl_weight: Tensor, draws: int = 1, importance: bool = False):
+        super().__init__(num_particles=draws, vectorize_particles=True)
+        self.tracer, self.importance = tracer, importance
         self.kl_weight = kl_weight  # a tensor, since a captured step would freeze a Python number
 
-    def measure(self, model: Callable, guide: Callable, *batch: Tensor | None) -> Loss:
-        terms = self.terms(model, guide, *batch)
-        draws, beta = self.num_particles, self.kl_weight
-        kl = terms.posterior - terms.prior
-        path = not is_flow(terms.q) and terms.posterior.requires_grad
-        if path:
-            score = terms.q.log_prob(terms.z.detach())
-            kl = kl - (score - score.detach())
-        log_weights = terms.likelihood - beta * kl
-        if path and draws > 1:
-            factor = 1 - beta + beta * log_weights.detach().softmax(0)
-            terms.z.register_hook(lambda grad: grad * factor[..., None])
-        bound = log_weights if draws == 1 else log_weights.logsumexp(0) - math.log(draws)
-        total_kl = kl.detach().sum() / draws
-        return Loss(-bound.sum(), total_kl - terms.likelihood.detach().sum() / draws, total_kl)
+    def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
+        run = self.tracer.run(Batch(*batch), self.num_particles, model, guide)
+        draws, beta, drawn = run.draws, self.kl_weight, run.drawn()
+        kl, rescored = run.kl(weighted=True), []
+        for name in kl:
+            if name in drawn and self._drops_score(run, name):
+                score = run.density(drawn[name], weighted=True, detached=True)
+                kl[name] = kl[name] - _gradient_of(score)
+                rescored.append(drawn[name])
+        log_weights = run.likelihood(weighted=True) - beta * total(kl.values())
+        if self.importance and rescored and (z := rescored[0]["value"]).requires_grad:
+            factor = (1 - beta + beta * log_weights.detach().softmax(0)).flatten()
+            z.register_hook(lambda grad: (grad.reshape(len(factor), -1) * factor[:, None]).reshape(grad.shape))
+        bound = self._bound(log_weights)
 
-    def differentiable_loss(self, model: Callable, guide: Callable, *batch: Tensor | None) -> Tensor:
+        for name, site in drawn.items() if torch.is_grad_enabled() else ():
+            if not site["fn"].has_rsample:
+                reward = log_weights
+            elif support(site["fn"]).is_discrete and name in kl:
+                reward = -beta * kl[name]  # straight-through: every other term has a gradient through the draw
+            else:
+                continue
+            bound = bound + (self._advantage(reward.detach()) * _gradient_of(run.density(site))).sum(0)
+
+        total_kl = total(run.kl().values()).detach().sum() / draws
+        return Loss(-bound.sum(), total_kl - run.likelihood().detach().sum() / draws, total_kl)
+
+    def _drops_score(self, run: Run, name: str) -> bool:
+        site = run.guide[name]
+        if not (torch.is_grad_enabled() and run.density(site).requires_grad):
+            return False
+        if not self.importance:
+            return is_gaussian(site["fn"]) or not site["fn"].has_rsample or support(site["fn"]).is_discrete
+        if site["fn"].has_rsample and support(site["fn"]).is_discrete:
+            raise ValueError(f"the site {name!r} is straight-through, which has no gradient for objective='iwae'")
+        # The doubly reparameterised gradient is known to be right only for one plain latent site.
+        plain = run.plates.depth == 1 and type(site["scale"]) is float and site["scale"] == 1
+        return is_gaussian(site["fn"]) and site["fn"].has_rsample and len(run.drawn()) == 1 and plain
+
+    def _bound(self, log_weights: Tensor) -> Tensor:
+        if self.importance:
+            return log_weights.logsumexp(0) - math.log(len(log_weights))
+        return log_weights[0] if len(log_weights) == 1 else log_weights.mean(0)
+
+    def _advantage(self, reward: Tensor) -> Tensor:
+        """How much each draw raises its row's bound, against one that is as good as the others on average."""
+        draws = len(reward)
+        if draws == 1:
+            return reward
+        others = (reward.sum(0) - reward) / (draws - 1)
+        own = torch.eye(draws, dtype=torch.bool, device=reward.device)[..., None]
+        return self._bound(reward) - self._bound(torch.where(own, others, reward[:, None]))
+
+    def differentiable_loss(self, model: Callable, guide: Callable, *batch: Any) -> Tensor:
         return self.measure(model, guide, *batch).surrogate
+
+    @torch.no_grad()
+    def loss(self, model: Callable, guide: Callable, *batch: Any) -> float:
+        return float(self.differentiable_loss(model, guide, *batch))
+
+    def loss_and_grads(self, model: Callable, guide: Callable, *batch: Any) -> float:
+        loss = self.differentiable_loss(model, guide, *batch)
+        loss.backward()
+        return loss.item()
+
+
+def _gradient_of(value: Tensor) -> Tensor:
+    """Zero, with the gradient of `value`."""
+    return value - value.detach()
 
 
 class StockObjective(Objective):
     """A Pyro ELBO instance, which runs its own backward pass. A second pass measures what is reported."""
 
-    def __init__(self, elbo: ELBO, vae: "VAE", kl_weight: Tensor):
-        super().__init__(1, kl_weight)
+    def __init__(self, tracer: Tracer, kl_weight: Tensor, elbo: ELBO):
+        super().__init__(tracer, kl_weight)
         self.elbo: Any = elbo
-        self.vae = vae
 
-    def measure(self, model: Callable, guide: Callable, *batch: Tensor | None) -> Loss:
-        def registering(*batch: Tensor | None) -> Any:
-            self.vae._register()  # stock ELBOs skip the backward pass if they see no parameter site
+    def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
+        vae = self.tracer.model
+
+        def with_a_parameter(*batch: Tensor) -> Any:
+            with OwnSites(vae, vae.site_parameters, vae.schema):  # stock ELBOs skip backward if they see none
+                pyro.param("_weights", next(weight for weight in vae.parameters() if weight.requires_grad))
             return model(*batch)
 
-        with pyro.get_param_store().scope(), _Weigh(float(self.kl_weight)):
-            value = self.elbo.loss_and_grads(registering, guide, *batch)
-        with torch.no_grad(), mode(self.vae, False):
+        with _Weigh(float(self.kl_weight)):
+            method = self.elbo.loss_and_grads if torch.is_grad_enabled() else self.elbo.loss
+            value = method(with_a_parameter, guide, *arguments(vae, Batch(*batch)))
+        with torch.no_grad(), mode(vae, False):
             loss = super().measure(model, guide, *batch)
         return loss._replace(surrogate=torch.as_tensor(value).detach().to(loss.kl))
 
+    def loss_and_grads(self, model: Callable, guide: Callable, *batch: Any) -> float:
+        return float(self.differentiable_loss(model, guide, *batch))
+
 
 class _Weigh(Messenger):
-    """Scales the site `z` alone."""
+    """Scales the latent sites alone."""
 
     def __init__(self, weight: float):
         super().__init__()
         self.weight = weight
 
-    def _pyro_sample(self, message: Any) -> None:
-        if message["name"] == "z":
-            message["scale"] = message["scale"] * self.weight
+    def _pyro_sample(self, site: Any) -> None:
+        if not site["is_observed"] and not site_is_subsample(site):
+            site["scale"] = site["scale"] * self.weight
 
 
 class PriorObjective(Objective):
-    """The ELBO as a function of the prior alone, on rows made by `posterior_draws`."""
+    """The ELBO as a function of the prior alone, on rows made by `posterior_draws`.
 
-    def __init__(self, vae: "VAE", kl_weight: Tensor):
-        super().__init__(1, kl_weight)
-        self.vae = vae
+    It spares a model that is stated in the usual way the encoder and the decoder in each step.
+    """
 
-    def measure(self, model: Callable, guide: Callable, *batch: Tensor | None) -> Loss:
-        assert batch[0] is not None
-        likelihood, posterior, z = batch[0].to(first_tensor(self.vae)).split([1, 1, self.vae.latent], -1)
-        log_prior = self.vae.prior().log_prob(z).sum()
+    def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
+        vae = self.tracer.model
+        likelihood, posterior, z = batch[0].to(first_tensor(vae)).split([1, 1, vae.latent], -1)
+        log_prior = vae.prior().log_prob(z).sum()
         kl = posterior.sum() - log_prior.detach()
         return Loss(-log_prior, kl - likelihood.sum(), kl)
 
 
-def posterior_draws(vae: "VAE", rows: Rows, epochs: int) -> list[Rows]:
+def posterior_draws(tracer: Tracer, rows: Rows, epochs: int) -> list[Rows]:
     """Rows of log p(x|z), log q(z|x) and z, with a fresh z for each epoch, as far as memory allows.
 
     Encoder and decoder each run once for each row, so the first column belongs to a draw of its own.
     """
-    count = max(1, min(epochs, 32, 2**26 // (len(rows) * vae.latent)))
+    latent = tracer.model.latent
+    count = max(1, min(epochs, 32, 2**26 // (len(rows) * latent)))
 
     def draw(batch: Batch) -> Tensor:
-        terms = Tracer().terms(vae.model, vae.guide, *batch)
-        z = terms.q.rsample(torch.Size([count]))
-        columns = [terms.likelihood.expand(count, -1)[..., None], terms.q.log_prob(z)[..., None], z]
+        run = tracer.run(batch)
+        q = run.guide["z"]["fn"]
+        z = q(torch.Size([count]))
+        columns = [run.likelihood().expand(count, -1)[..., None], q.log_prob(z)[..., None], z]
         return torch.cat(columns, -1).transpose(0, 1)
 
-    table = per_row(vae, rows, draw)
-    return [Arrays(Schema((vae.latent + 2,)), table[:, k]) for k in range(count)]
+    table = per_row(tracer, rows, draw)
+    return [Arrays(Schema((latent + 2,)), table[:, k]) for k in range(count)]

@@ -11,6 +11,11 @@ from ..nets import Net
 from .plan import Plan
 
 
+def _kernel_can_skip(tensor: Tensor) -> bool:
+    """Whether torch's fused Adam obeys `found_inf` and `grad_scale` on this device. On MPS, older ones ignore both."""
+    return tensor.device.type in ("cpu", "cuda", "meta")
+
+
 class AdamW(PyroOptim):
     """Torch's fused AdamW kernel, with the plan's schedule, decay and clipping.
 
@@ -43,10 +48,17 @@ class AdamW(PyroOptim):
         """Update the weights from their gradients, whose norm is `norm`, unless `finite` is false."""
         plan = self.plan
         assert plan.betas and plan.clip
-        excess, skip = (norm / plan.clip).clamp_(min=1).float(), (~finite).float()
+        excess = (norm / plan.clip).clamp_(min=1).float()
+        skip: Tensor | None = (~finite).float()
         self.count += finite
         # UserOptimizer a scale, the kernel writes every gradient back. On the CPU, looking first is no wait.
         scale = None if excess.is_cpu and excess == 1 else excess
+        if not _kernel_can_skip(norm):
+            if not finite:
+                return
+            for _, (_, grads, *_) in self.groups:
+                torch._foreach_div_(grads, float(excess))
+            scale = skip = None
         for decay, columns in self.groups:
             torch._fused_adamw_(  # type: ignore[call-overload]
                 *columns,
@@ -89,7 +101,8 @@ class UserOptimizer(PyroOptim):
 
     def __call__(self, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
         inner = self.inner
-        if type(inner) in (torch.optim.Adam, torch.optim.AdamW) and all(g["fused"] for g in inner.param_groups):
+        fused = type(inner) in (torch.optim.Adam, torch.optim.AdamW) and all(g["fused"] for g in inner.param_groups)
+        if fused and _kernel_can_skip(norm):
             inner.found_inf = (~finite).float()  # as torch's GradScaler tells it to skip
             inner.step()
         elif finite:

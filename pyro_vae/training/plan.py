@@ -2,25 +2,28 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from pyro.infer import ELBO
 
 from ..backends.kernels import has_bf16
 from ..data import Rows
+from ..inference.tracer import Tracer
 from ..limits import integer, number
+from ..model import Model
 from ..nets import Net
+from ..parts.contract import Borrowed
+from ..parts.python_state import has_hooks, is_capturable
 from ..runtime import first_tensor
 
-if TYPE_CHECKING:
-    from ..vae import VAE
-
 SMALL = 10_000  #: with fewer rows than this and no `epochs`, training stops early
+DECAYING = "linear rise over 100 steps or a twentieth of the run, then linear decay to zero"
+CONSTANT = "linear rise over 100 steps or fewer, then constant"
 CAPTURE_STEPS = 200  #: a shorter run does not repay the capture of its step
 CAPTURE_WIDTH = 2**14  #: with this many numbers for a row, Python's share of a step is slight and recording is costly
-CAPTURE_CELLS = 2**25  #: the like limit for a whole batch on a GPU, where a graph also holds memory of its own
+CAPTURE_CELLS = 2**25  #: skip GPU capture above this many activations in a batch
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Request:
     patience: int | None = None
     only: str | None = None
     precision: str = "auto"
+    own_loop: bool = False  #: the caller takes the steps, so without `epochs` the run has no known end
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "patience"):
@@ -58,9 +62,17 @@ class Request:
         if self.optimizer is not None and self.lr is not None:
             raise ValueError("lr is for the default optimizer: set it inside your optimizer function")
 
-    def stops_by_itself(self, rows: int) -> bool:
-        """Whether to set rows aside for early stopping, which the caller did not ask for."""
-        return self.epochs is None and self.patience is None and 20 <= rows < SMALL
+    def rows_to_stop_by(self, rows: int) -> int:
+        """How many rows to set aside for early stopping, which the caller did not ask for."""
+        if self.own_loop or self.epochs or self.patience or not 2 <= rows < SMALL:
+            return 0
+        return min(500, max(round(0.12 * rows), min(4, math.ceil(rows / 5))))
+
+    def stated(self) -> list[str]:
+        """The fields of a `Plan` that follow from what the caller said, and from no default that may change."""
+        optional = ("epochs", "batch_size", "lr", "warmup", "patience")
+        always = ["objective", "draws", "beta", "only", "precision", "optimizer"]
+        return always + [name for name in optional if getattr(self, name) is not None]
 
 
 def _draws(objective: Any) -> int:
@@ -76,7 +88,10 @@ def _draws(objective: Any) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every choice of a run, as `config.json` records it."""
+    """Every choice of a run, as `config.json` records it.
+
+    A resumed run is given the saved fields, so a new field needs a default that means what runs did without it.
+    """
 
     rows: int
     epochs: int
@@ -88,14 +103,20 @@ class Plan:
     warmup: float  #: in epochs
     patience: int | None
     only: str | None
-    bf16: bool
-    captured: bool
+    precision: str
+    bf16: bool = False
+    captured: bool = False
     optimizer: str = "given"
     schedule: str | None = None
     lr: float | None = None
     betas: tuple[float, float] | None = None
     weight_decay: float | None = None
     clip: float | None = None
+
+    @property
+    def decays(self) -> bool:
+        """Whether the learning rate ends at zero."""
+        return self.schedule not in (None, CONSTANT)
 
     def captured_sizes(self) -> list[int]:
         """The sizes of the batches whose step is captured. An epoch's short last batch comes only once in each."""
@@ -108,32 +129,52 @@ class Plan:
     def rate(self, step: int) -> float:
         """The learning rate as a fraction of its peak."""
         total = self.epochs * self.steps
-        return max(0.0, min((step + 1) / math.ceil(min(100, total / 20)), 1 - step / total))
+        rise = (step + 1) / math.ceil(min(100, total / 20))
+        return max(0.0, min(rise, 1 - step / total if self.decays else 1))
 
 
-def make_plan(request: Request, vae: "VAE", rows: Rows, stops: bool) -> Plan:
-    """Choose what the request leaves open. Nothing here depends on a timing."""
-    count, draws, anchor = len(rows), _draws(request.objective), first_tensor(vae)
+def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: dict[str, Any] | None = None) -> Plan:
+    """Choose what the request leaves open, or take a `saved` run's choices. Nothing here depends on a timing."""
+    model, width, anchor = tracer.model, tracer.structure.width, first_tensor(tracer.model)
+    plan = _choose(request, tracer, rows, stops) if saved is None else Plan(**saved)
+    # These two follow from the machine, which may change between the sittings of a run.
+    largest = max((p.numel() for net in model.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
+    repays_bf16 = not plan.only and largest * plan.batch_size * plan.draws >= 2**23
+    cells = width * plan.batch_size * plan.draws
+    light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and width < CAPTURE_WIDTH
+    repays_capture = light and plan.epochs * plan.steps >= CAPTURE_STEPS and not isinstance(request.objective, ELBO)
+    return replace(
+        plan,
+        bf16=plan.precision == "auto" and anchor.dtype == torch.float32 and repays_bf16 and has_bf16(anchor.device),
+        captured=repays_capture and may_record(model, plan.only),
+    )
+
+
+def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
+    count, draws = len(rows), _draws(request.objective)
+    objective = "elbo" if draws == 1 else "iwae"
+    if isinstance(request.objective, ELBO):
+        objective, draws = type(request.objective).__name__, request.objective.num_particles
+    elif tracer.structure.discrete:
+        draws = max(draws, 2)  # each is the baseline of the other's gradient
+    if request.only and not tracer.structure.uses_prior:
+        raise ValueError("only='prior' has nothing to train: this model does not call self.prior")
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:
         raise ValueError(f"batch_size is {request.batch_size}, but the loader's is {rows.batch_size}: give one")
-    suited = min(256 if count >= SMALL else 64, max(8, 2**24 // (vae._width * draws)))
+    suited = min(256 if count >= SMALL else 64, max(8, 2**24 // (tracer.structure.width * draws)))
     batch_size = min(count, int(request.batch_size or rows.batch_size or suited))
     steps = rows.steps(batch_size)
-    budget = 1500 if request.only else 3000 if count < SMALL else 9400
+    # A single row has none to spare for early stopping.
+    budget = 20 if count == 1 else 1500 if request.only else 3000 if count < SMALL else 9400
     epochs = int(request.epochs or min(1000, max(3, round(budget / steps))))
 
     ours = request.optimizer is None
-    stock = isinstance(request.objective, ELBO)
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
         warmup = min(epochs / 3, 10) if ours and not request.only else 0
-    trained = [vae.prior] if request.only else [vae.prior, vae.encoder, vae.decoder]
-    largest = max((p.numel() for net in vae.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
-    cells = vae._width * batch_size * draws
-    light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and vae._width < CAPTURE_WIDTH
-    default = {
+    default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
-        "schedule": "linear rise over 100 steps or a twentieth of the run, then linear decay to zero",
+        "schedule": CONSTANT if request.own_loop and not request.epochs else DECAYING,
         "lr": float(request.lr or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
         "betas": (0.9, 0.99),
         "weight_decay": 0.1,
@@ -144,27 +185,23 @@ def make_plan(request: Request, vae: "VAE", rows: Rows, stops: bool) -> Plan:
         epochs=epochs,
         batch_size=batch_size,
         steps=steps,
-        objective=type(request.objective).__name__ if stock else "elbo" if draws == 1 else "iwae",
-        draws=request.objective.num_particles if stock else draws,
+        objective=objective,
+        draws=draws,
         beta=float(request.beta),
         warmup=float(warmup),
         patience=int(request.patience) if request.patience else max(10, epochs // 5) if stops else None,
         only=request.only,
-        bf16=request.precision == "auto"
-        and anchor.dtype == torch.float32
-        and not request.only
-        and largest * batch_size * draws >= 2**23
-        and has_bf16(anchor.device),
-        captured=light and not stock and epochs * steps >= CAPTURE_STEPS and _capturable(vae, trained),
-        **(default if ours else {}),  # type: ignore[arg-type]
+        precision=request.precision,
+        **(default_optimizer if ours else {}),
     )
 
 
-def _capturable(vae: "VAE", trained: list[torch.nn.Module]) -> bool:
-    """Whether each part that a step runs allows capture. Hooks are Python, which a replay would skip."""
-    if len(trained) == 1 and hasattr(vae.prior, "encoder"):
-        trained = [*trained, vae.encoder]
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    hooked = any(getattr(holder, name, None) for holder in (*vae.modules(), *vae.parameters()) for name in hooks)
-    overridden = any(getattr(vae, name).__module__ != "pyro_vae.vae" for name in ("model", "guide"))
-    return all(getattr(part, "capturable", False) for part in trained) and not hooked and not overridden
+def may_record(model: Model, only: str | None) -> bool:
+    """Whether all that a step runs, as it is now, is free of Python that a replay would skip."""
+    parts = list(model.parts.values())
+    modules = list(model.children())
+    if only and not model.overrides_statement():
+        modules = [model.prior, *(v.encoder for v in vars(model.prior).values() if isinstance(v, Borrowed))]
+    # A subclass's `capturable = True` vouches for the modules that it adds, but each part speaks for itself.
+    capturable = all(is_capturable(module, vouched=module not in parts) for module in modules)
+    return model.capturable and capturable and not has_hooks(model)

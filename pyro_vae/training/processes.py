@@ -3,6 +3,9 @@
 import atexit
 import os
 from collections.abc import Iterable
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +17,13 @@ from ..runtime import first_tensor
 def choose_device(requested: str | torch.device | None, model: torch.nn.Module) -> torch.device:
     """The requested device. By default the model's own, or CUDA if that is the CPU and there is a GPU."""
     if requested is None:
-        requested = "cuda" if first_tensor(model).is_cpu and torch.cuda.is_available() else first_tensor(model).device
+        requested = present = first_tensor(model).device
+        # Under torchrun, `vae.cuda()` has put the model of every process on the first GPU.
+        crowded = (
+            present == torch.device("cuda", 0) and int(os.environ.get("LOCAL_RANK", 0)) < torch.cuda.device_count()
+        )
+        if (present.type == "cpu" and torch.cuda.is_available()) or (crowded and "LOCAL_RANK" in os.environ):
+            requested = "cuda"
     try:
         device = torch.device(requested)
         if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
@@ -41,6 +50,11 @@ class Processes:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0
         self.share = slice(self.rank, None, self.size)  #: this process's part of any sequence
+
+    def wait_for_leader(self) -> None:
+        """Wait for as long as the leader's callbacks and files take. A wait in NCCL would end after ten minutes."""
+        if self.size > 1:
+            dist.barrier(_patient_group(dist.group.WORLD))
 
     def add(self, tensor: Tensor) -> None:
         """Replace the tensor by its sum over the processes."""
@@ -72,3 +86,8 @@ class Processes:
         tensor = torch.frombuffer(bytearray(value if self.leads else length), dtype=torch.uint8).to(self.device)
         self.follow([tensor])
         return tensor.cpu().numpy().tobytes()
+
+
+@lru_cache(maxsize=1)
+def _patient_group(world: Any) -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))

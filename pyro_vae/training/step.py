@@ -1,98 +1,188 @@
-"""One step of stochastic variational inference, which never waits for the device."""
+"""One step of stochastic variational inference, which need not wait for the device."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from pyro.infer import ELBO, SVI
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..backends.cuda import Graph, Recording
-from ..backends.replay import Replay
+from .. import backends
+from ..backends.kernels import FastProducts
 from ..data import Batch, Selection
-from ..runtime import first_tensor, mode
+from ..inference.estimates import estimates
+from ..inference.tracer import Tracer
+from ..runtime import first_tensor, keeps_statistics, mode, running, turn
 from .objectives import Objective, PriorObjective, StockObjective
 from .optimizer import AdamW, UserOptimizer
-from .plan import Plan, Request
+from .plan import Plan, Request, may_record
 from .processes import Processes
 
-if TYPE_CHECKING:
-    from ..vae import VAE
+#: What each step measures, after the gradients in the same buffer. All but the last two are sums over the rows.
+FIGURES = ("negative_elbo", "kl", "objective", "rows", "skipped")
 
 
-class Step(SVI):
-    """An `SVI` whose gradients and figures lie in one buffer, so that one call sums, checks or shares them.
+class Trainer(SVI):
+    """The `SVI` that `fit` drives, and that [`VAE.trainer`][pyro_vae.VAE.trainer] gives for a loop of your own.
 
-    Attributes:
-        totals: The −ELBO, the KL term and the rows of the steps taken since it was last zeroed, and the
-            number of steps skipped.
-        streak: How many steps in a row have been skipped.
+    Its gradients and figures lie in one buffer, so that one call sums, checks or shares them.
     """
 
-    def __init__(self, vae: "VAE", plan: Plan, request: Request, processes: Processes):
-        self.vae, self.plan, self.processes = vae, plan, processes
+    def __init__(self, tracer: Tracer, plan: Plan, request: Request, processes: Processes):
+        self.tracer, self.plan, self.processes = tracer, plan, processes
+        self.vae = vae = tracer.model
         self.weights = self._trainable()
         if not self.weights:
             raise ValueError(f"the {plan.only or 'model'} has no weights to train")
         anchor = first_tensor(vae)
-        self.kl_weight = anchor.new_ones(())
-        self.objective = (
-            PriorObjective(vae, self.kl_weight)
-            if plan.only
-            else StockObjective(request.objective, vae, self.kl_weight)
-            if isinstance(request.objective, ELBO)
-            else Objective(plan.draws, self.kl_weight)
-        )
+        self.number = 0  # of the next step in the run
+        self.kl_weight = anchor.new_full((), plan.kl_weight(0))
+        self.objective: Objective
+        if plan.only and not vae.overrides_statement():
+            self.objective = PriorObjective(tracer, self.kl_weight)
+        elif isinstance(request.objective, ELBO):
+            self.objective = StockObjective(tracer, self.kl_weight, request.objective)
+        else:
+            self.objective = Objective(tracer, self.kl_weight, plan.draws, importance=plan.objective == "iwae")
 
-        counts = [p.numel() for p in self.weights]
-        self.buffer = anchor.new_zeros(sum(counts) + 4)
-        self.gradient, self.figures = self.buffer[:-4], self.buffer[-4:]
+        counts = [weight.numel() for weight in self.weights]
+        self.buffer = anchor.new_zeros(sum(counts) + len(FIGURES))
+        self.gradient, self.figures = self.buffer.split([sum(counts), len(FIGURES)])
         # A fused optimizer takes it for granted that a gradient is laid out like its parameter.
         self.grads = [
-            flat.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
-            for p, flat in zip(self.weights, self.gradient.split(counts), strict=True)
+            flat.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride())
+            for weight, flat in zip(self.weights, self.gradient.split(counts), strict=True)
         ]
         given = request.optimizer
         optimizer = AdamW(vae, self.weights, self.grads, plan) if given is None else UserOptimizer(given, self.weights)
         super().__init__(vae.model, vae.guide, optimizer, self.objective)
 
-        self.totals = torch.zeros(4, device=anchor.device, dtype=torch.float32 if anchor.is_mps else torch.float64)
-        self.skip = self.totals.new_tensor([0, 0, 0, 1])
-        self.streak = anchor.new_zeros(())
+        self.totals = torch.zeros_like(self.figures, dtype=torch.float32 if anchor.is_mps else torch.float64)
+        self.one_skip = self.totals.new_tensor([name == "skipped" for name in FIGURES])
+        self.before_skip = self.totals.new_zeros(())  # how many steps in `totals` came before the first skipped one
+        self.streak = anchor.new_zeros(())  # how many steps in a row have been skipped
         # A batch norm learns in the forward pass, before anyone knows whether that was finite.
-        self.norms = torch.nn.ModuleList(m for m in vae.modules() if getattr(m, "track_running_stats", False))
-        self.statistics = [(tensor, tensor.clone()) for tensor in self.norms.buffers()]
-        # A graph leaves out an exchange between processes, and a caller's optimizer, which is Python.
-        self.whole = processes.size == 1 and given is None
-        self.sizes = {len(range(size)[processes.share]) for size in plan.captured_sizes()}
-        self.recordings: dict[Any, Replay | Recording] = {}
-        self.graphs: dict[Any, Graph] = {}
-        self.frozen: list[Any] = []  # what the recordings take for granted
+        self.norms = nn.ModuleList()
+        self.statistics: list[tuple[Tensor, Tensor]] = []
+        # An exchange between processes and a caller's optimizer are Python, so a back end cannot launch them.
+        self.launches_update = processes.size == 1 and given is None
+        self.backend = backends.choose(vae, ())
+        self.snapshot: list[Any] = []  # what the back end's recordings take for granted
+        self.snapshot_step = -2
+        self.prepared = False
 
-    def attach(self) -> None:
-        """Begin an epoch: point each `grad` at the buffer, and catch up with what a callback changed."""
+    def step(self, x: Any, y: Any = None, *, wait: bool = True) -> float | None:
+        """Take a gradient step on a batch, and return the objective's loss before it, summed over the rows.
+
+        Args:
+            x: The rows.
+            y: Their labels or contexts, for a conditional model.
+            wait: If false, return None, and so spare a GPU the wait for the number.
+        """
+        with turn:
+            if self.prepared:
+                self._step(x, y)
+            else:
+                batch = self._checked(x, y)
+                if self.plan.decays and self.number >= self.plan.epochs * self.plan.steps:
+                    raise ValueError(
+                        f"the {self.plan.epochs} epochs of {self.plan.steps} steps are over, and the learning rate is "
+                        "zero: give the trainer your loop's epochs and batch_size, or leave epochs out"
+                    )
+                with self.stepping():
+                    self._step(*batch)
+            return float(self.figures[FIGURES.index("objective")]) if wait else None
+
+    def evaluate_loss(self, x: Any, y: Any = None, *, elbo_draws: int | None = None) -> float:
+        """The loss of a batch as `step` would return it, in eval mode and with no change to the weights.
+
+        Args:
+            x: The rows.
+            y: Their labels or contexts, for a conditional model.
+            elbo_draws: Give the plain −ELBO instead, from this many draws, whatever the objective.
+        """
+        batch = self._checked(x, y).to(self.buffer.device)
+        with running(self.vae), FastProducts():
+            if elbo_draws is None:
+                return super().evaluate_loss(*batch)
+            table = estimates(self.tracer, batch, elbo_draws).cpu().double()
+        return float(table[:, 2:].sum() - table[:, 1].sum())
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Prepare once for many steps. Inside, `step` takes batches that are checked already, as `Rows` give them."""
+        vae = self.vae
+        with running(vae, training=True, bf16=self.plan.bf16), mode(nn.ModuleList(self._resting()), False):
+            self._catch_up()
+            self.prepared = True
+            try:
+                yield
+            finally:
+                self.prepared = False
+
+    def read_totals(self) -> dict[str, float]:
+        """The sums of `FIGURES` over the steps since `reset_totals`."""
+        return dict(zip(FIGURES, self.totals.tolist(), strict=True))
+
+    def reset_totals(self) -> None:
+        self.totals.zero_()
+        self.before_skip.zero_()
+
+    def _checked(self, x: Any, y: Any) -> Batch:
+        rows = self.tracer.open(Batch(x, y))
+        return rows.head(len(rows))
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [
+            weight for weight in (self.vae.prior if self.plan.only else self.vae).parameters() if weight.requires_grad
+        ]
+
+    def _resting(self) -> list[nn.Module]:
+        return [module for module in self.vae.children() if self.plan.only and module is not self.vae.prior]
+
+    def _catch_up(self) -> None:
+        """Point each `grad` at the buffer, and notice what was changed between steps."""
         if list(map(id, self._trainable())) != list(map(id, self.weights)):
             raise ValueError("a callback froze, added or replaced weights: do that between two calls of fit")
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
+        snapshot = [*self.vae.snapshot(), recording := may_record(self.vae, self.plan.only)]
+        if snapshot != self.snapshot:
+            # A model that changes at every step would be recorded at every step.
+            sizes = self.plan.captured_sizes() if recording and self.number != self.snapshot_step + 1 else []
+            self.snapshot, self.snapshot_step = snapshot, self.number
+            self.backend.forget()
+            self.backend.sizes = {len(range(size)[self.processes.share]) for size in sizes}
+            self.norms = nn.ModuleList(filter(keeps_statistics, self.vae.modules()))
+            self.statistics = [(tensor, tensor.clone()) for tensor in self.norms.buffers()]
         for tensor, kept in self.statistics:
             kept.copy_(tensor)
-        if self.plan.captured:
-            found: list[Any] = [tensor.data_ptr() for tensor in (*self.vae.parameters(), *self.vae.buffers())]
-            found += [v for m in self.vae.modules() for v in vars(m).values() if isinstance(v, (int, float, str))]
-            if found != self.frozen:
-                self.frozen = found
-                self.forget()
 
-    def forget(self) -> None:
-        """Drop the recordings and graphs. Left to the garbage collector, a graph could break a later capture."""
-        self.recordings, self.graphs = {}, {}
+    def _step(self, x: Tensor | Selection | None, y: Tensor | None) -> None:
+        """`x` is None where this process has no share of the batch."""
+        self.kl_weight.fill_(self.plan.kl_weight(self.number))
+        self.optim.schedule(self.number)
+        self.number += 1
+        if x is None:
+            self.buffer.zero_()
+        elif isinstance(x, Selection):
+            self.backend.launch(partial(self._work, x.read), x.positions, key=x.read)
+        else:
+            self.backend.launch(partial(self._work, Batch), *Batch(x, y).to(self.buffer.device).tensors(), key=Batch)
+        if x is None or not self.launches_update:
+            self._update()
 
-    def _trainable(self) -> list[torch.nn.Parameter]:
-        return [p for p in (self.vae.prior if self.plan.only else self.vae).parameters() if p.requires_grad]
+    def _work(self, read: Callable[..., Batch], *inputs: Tensor) -> None:
+        tensors = read(*inputs).tensors()
+        # One row has no batch statistics, so a batch norm uses its running ones.
+        with mode(self.norms, False) if len(tensors[0]) == 1 else nullcontext():
+            self.backend.compute(self._differentiate, *tensors)
+        if self.launches_update:
+            self._update()
 
-    def differentiate(self, x: Tensor, y: Tensor | None = None) -> None:
+    def _differentiate(self, x: Tensor, y: Tensor | None = None) -> None:
         """Fill the buffer. Every row weighs the same, also in a short last batch."""
         if isinstance(self.objective, StockObjective):
             self.gradient.zero_()
@@ -107,50 +197,8 @@ class Step(SVI):
                 else:  # one by one, so that a replay can merge each copy with the cast before it
                     for slot, grad in zip(self.grads, grads, strict=True):
                         slot.copy_(grad)
-        count = torch.full_like(loss.kl, x.shape[0])
-        self.figures.copy_(torch.stack([loss.negative_elbo, loss.kl, count, loss.surrogate.detach()]))
-
-    def step(self, batch: Batch | Selection | None, number: int) -> None:
-        """Take the run's step of this number. With several processes, one's share can be empty."""
-        self.kl_weight.fill_(self.plan.kl_weight(number))
-        self.optim.schedule(number)
-        if batch is None:
-            self.buffer.zero_()
-        elif isinstance(batch, Selection):
-            self._launch(batch.read, (batch.positions,))
-        else:
-            self._launch(Batch, batch.to(self.buffer.device).tensors())
-        if batch is None or not self.whole:
-            self._update()
-
-    def _launch(self, read: Callable[..., Batch], inputs: tuple[Tensor, ...]) -> None:
-        """Work on the batch `read(*inputs)`: on a GPU by one CUDA graph, once that has proved possible."""
-
-        def work(*inputs: Tensor) -> Callable:
-            tensors = read(*inputs).tensors()
-            # One row has no batch statistics, so a batch norm uses its running ones.
-            with mode(self.norms, False) if len(tensors[0]) == 1 else nullcontext():
-                route = self._route(tensors)
-                route(*tensors)
-            if self.whole:
-                self._update()
-            return route
-
-        key = (read, *_signature(inputs))
-        if key in self.graphs:
-            self.graphs[key](work, inputs)
-        elif isinstance(route := work(*inputs), Recording) and route.self_contained:
-            self.graphs[key] = Graph(beside=self.graphs.values())
-
-    def _route(self, tensors: tuple[Tensor, ...]) -> Callable:
-        """The recorded `differentiate` for a batch of a common size, and the plain one for any other."""
-        if len(tensors[0]) not in self.sizes:
-            return self.differentiate
-        key = _signature(tensors)
-        if key not in self.recordings:
-            kind = Recording if self.buffer.is_cuda else Replay
-            self.recordings[key] = kind(self.differentiate, tensors, self.vae.buffers())
-        return self.recordings[key]
+        counts = (torch.full_like(loss.kl, count) for count in (x.shape[0], 0))
+        self.figures.copy_(torch.stack([loss.negative_elbo, loss.kl, loss.surrogate.detach(), *counts]))
 
     def _update(self) -> None:
         """Apply the buffer to the weights and the totals, unless something in it is not finite."""
@@ -158,12 +206,8 @@ class Step(SVI):
         norm = torch.dot(self.gradient, self.gradient).sqrt_()
         finite = (norm + self.figures.sum()).abs_() < torch.inf
         self.optim(norm, finite)
-        self.figures[3].zero_()
-        self.totals += torch.where(finite, self.figures, self.skip)
+        self.totals += torch.where(finite, self.figures, self.one_skip)
+        self.before_skip += self.totals[-1] == 0
         self.streak.add_(1).masked_fill_(finite, 0)
         for tensor, kept in self.statistics:
             tensor.copy_(torch.where(finite, tensor, kept, out=kept))
-
-
-def _signature(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    return tuple((len(tensor), tensor.dtype) for tensor in tensors)

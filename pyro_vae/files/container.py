@@ -1,81 +1,19 @@
-"""Files that are whole or absent, and the safetensors container of saved models and checkpoints."""
+"""The safetensors container of saved models and checkpoints."""
 
 import json
-import os
-import uuid
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT = 1
-PathLike: TypeAlias = str | os.PathLike[str]
+from .writing import PathLike
 
-
-def write(path: PathLike, content: bytes) -> Path:
-    """Write under a temporary name and then rename, so that a failure leaves the old file as it was."""
-    path = Path(path).expanduser()
-    target = path.resolve()  # through a symbolic link, not over it
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        temporary.unlink(missing_ok=True)
-    return path
-
-
-def sweep(folder: Path) -> None:
-    """Remove the temporary files of writes that were killed."""
-    for leftover in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
-        leftover.unlink()
-
-
-def pack(value: Any, tensors: dict[str, Tensor] | None = None) -> Any:
-    """JSON for nested Python values. An array is a tuple, and an object's one key names another type.
-
-    Tensors are moved into `tensors`, and refused if there is none.
-    """
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, Tensor) and tensors is not None:
-        name = str(len(tensors))
-        tensors[name] = value
-        return {"tensor": name}
-    if isinstance(value, dict):
-        return {"dict": pack(tuple(value.items()), tensors)}
-    if isinstance(value, (tuple, list)):
-        items = [pack(item, tensors) for item in value]
-        return items if isinstance(value, tuple) else {"list": items}
-    raise TypeError(f"a {type(value).__name__} cannot be saved without pickle")
-
-
-def unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """The inverse of `pack`."""
-    match value:
-        case {"tensor": name}:
-            return tensors[name]
-        case {"dict": items}:
-            return dict(unpack(items, tensors))
-        case {"list": items}:
-            return list(unpack(items, tensors))
-        case list():
-            return tuple(unpack(item, tensors) for item in value)
-    return value
+FORMAT = 2
 
 
 def encode(kind: str, tensors: Mapping[str, Tensor], content: Mapping[str, Any]) -> bytes:
@@ -98,7 +36,8 @@ def read(kind: str, path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with safetensors.safe_open(path, "pt") as opened:
             metadata = opened.metadata() or {}
             content = _content(kind, metadata)
-            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+            # Uncopied, they would keep the file mapped, and Windows cannot replace a file that is.
+            tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
         if metadata.get("crc32") != _checksum(metadata["pyro_vae"], tensors):
             raise ValueError("it is damaged: its checksum does not match")
     except safetensors.SafetensorError as error:

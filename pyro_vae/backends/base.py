@@ -1,0 +1,47 @@
+"""The interface of a back end."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Backend:
+    """Runs functions that take tensors, work in place on `module` and other lasting tensors, and return nothing.
+
+    Args:
+        module: Its buffers are put back after a trial run.
+        sizes: The lengths of batch that are common enough to repay a recording.
+    """
+
+    def __init__(self, module: nn.Module, sizes: Collection[int]):
+        self.module, self.sizes = module, sizes
+        self.recordings: dict[Any, Callable] = {}
+
+    def record(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
+        """A faster function that does the same for inputs like these. It skips all Python inside."""
+        raise NotImplementedError
+
+    def compute(self, function: Callable, *inputs: Tensor) -> None:
+        """Call the function, or its recording if the batch has a common size."""
+        self._route(function, inputs)(*inputs)
+
+    def launch(self, function: Callable, *inputs: Tensor, key: Any) -> None:
+        """Call a function that calls `compute`, as one unit if the device can. An equal `key` means equal work."""
+        function(*inputs)
+
+    def forget(self) -> None:
+        """Drop the recordings, as is needed once anything has changed that they take for granted."""
+        self.recordings = {}
+
+    def _route(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
+        if len(inputs[0]) not in self.sizes:
+            return function
+        key = signature(inputs)
+        if key not in self.recordings:
+            self.recordings[key] = self.record(function, inputs)
+        return self.recordings[key]
+
+
+def signature(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    return tuple((len(tensor), tensor.dtype) for tensor in tensors)

@@ -1,0 +1,204 @@
+"""The one way in which training and the verbs run a model: through its `model` and `guide`."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..data import Batch, Rows, Schema, open_rows
+from ..distributions import bounds, mean
+from ..model import Model
+from ..runtime import first_tensor
+from . import latents
+from .structure import arguments, structure_of
+from .traces import Run, Site, sample_sites, trace, with_draws
+
+
+class Tracer:
+    """Runs `model` on batches that are on its device. Call its methods inside `running(model)`."""
+
+    def __init__(self, model: Model):
+        self.model, self.structure = model, structure_of(model)
+
+    @property
+    def capacity(self) -> int:
+        """How many rows, or draws, one pass takes: enough to be fast, and a fixed amount of memory."""
+        return max(1, (2**21 if first_tensor(self.model).is_cpu else 2**25) // self.structure.width)
+
+    def open(self, data: Any, *, scored: bool = True, schema: Schema | None = None) -> Rows:
+        """The data's rows. With `scored=False`, accept fractions for a discrete decoder."""
+        values = self.structure.support or constraints.real
+        if values.is_discrete and not scored:
+            values = constraints.interval(*bounds(values))
+        return open_rows(data, replace(schema or self.model.schema, support=values))
+
+    def require_elbo(self) -> None:
+        if self.structure.fault:
+            raise ValueError(self.structure.fault)
+
+    def run(self, batch: Batch, draws: int = 1, model: Callable | None = None, guide: Callable | None = None) -> Run:
+        """Draw from the guide, and run the model on those draws. By default they are the VAE's own."""
+        self.require_elbo()
+        given, axis = self._spread(batch, draws)
+        plates = self.structure.plates
+        drawn = trace(guide or self.model.guide, given, axis, plates.depth)
+        replayed = poutine.replay(with_draws(model or self.model.model, axis, plates.depth), drawn)
+        run = Run(sample_sites(drawn), sample_sites(trace(replayed, given)), plates, draws, len(batch.x), axis < draws)
+        if changed := {*self.structure.sites[0]} ^ run.guide.keys() or {*self.structure.sites[1]} ^ run.model.keys():
+            raise ValueError(f"the sites {sorted(changed)} come and go: keep them in every run, under poutine.mask")
+        return run
+
+    def runs(self, batch: Batch, draws: int) -> Iterator[Run]:
+        """That many draws, in as many runs as a fixed amount of memory needs."""
+        most = max(1, self.capacity // len(batch.x))
+        return (self.run(batch, min(most, draws - start)) for start in range(0, draws, most))
+
+    def embed(self, batch: Batch) -> Tensor:
+        """The mean of each of the guide's latents, given the earlier ones at theirs, side by side."""
+        with _Steering(self, len(batch.x), at_means=True) as steering:
+            self.model.guide(*arguments(self.model, batch))
+        return self._join(steering.sites, steering.means, 1, len(batch.x))[0]
+
+    def posterior_draws(self, batch: Batch, draws: int) -> Tensor:
+        """Draws from the guide, of shape `(draws, rows, the length of an embedding)`."""
+        given, axis = self._spread(batch, draws)
+        sites = sample_sites(trace(self.model.guide, given, axis, self.structure.plates.depth))
+        return self._join(sites, _values(sites), draws, len(batch.x), repeated=axis < draws)
+
+    def prior_sites(self, rows: int, y: Tensor | None, z: Tensor | None = None) -> dict[str, Site]:
+        """The model's latent sites, drawn or set to the embeddings `z`. The model runs no further than it must."""
+        with _Steering(self, rows, z, until=set(self.structure.latents)) as steering, suppress(_EnoughError):
+            self._generate(rows, y)
+        return {name: steering.sites[name] for name in self.structure.latents}
+
+    def prior_draws(self, rows: int, y: Tensor | None) -> Tensor:
+        """Draws from the prior, laid out as embeddings."""
+        sites = self.prior_sites(rows, y)
+        return self._join(sites, _values(sites), 1, rows)[0]
+
+    def prior_density(self, z: Tensor, y: Tensor | None) -> Tensor:
+        """The prior's log-density at embeddings."""
+        run = Run({}, self.prior_sites(len(z), y, z), self.structure.plates, 1, len(z), repeated=False)
+        return torch.stack([run.density(site)[0] for site in run.model.values()]).sum(0)
+
+    def decode(self, z: Tensor | int, y: Tensor | None, *, x: Tensor | None = None, sample: bool = False) -> Tensor:
+        """The mean of the data, or a draw of it, at the embeddings `z` or at that many draws from the prior.
+
+        A reconstruction passes `x`, since a model may read it, for a row's total say.
+        """
+        name = self.data_site()
+        rows, fixed = (z, None) if isinstance(z, int) else (len(z), z)
+        with _Steering(self, rows, fixed, at_means=fixed is not None, data_mean=not sample) as steering:
+            if x is None:
+                self._generate(rows, y)
+            else:
+                self.model.model(*arguments(self.model, Batch(x, y)))
+        site = steering.sites[name]
+        cells = site["value"] if sample else steering.means[name]
+        run = Run({}, {}, self.structure.plates, 1, rows, repeated=False)
+        return run.by_row(site, cells, len(site["fn"].event_shape)).reshape(rows, *self.model.shape)
+
+    def data_site(self) -> str:
+        if self.structure.data_site is None:
+            raise ValueError("this verb gives rows of data, so the model must observe whole rows, at a site named 'x'")
+        return self.structure.data_site
+
+    def _generate(self, rows: int, y: Tensor | None) -> None:
+        _, *y_if_any = arguments(self.model, Batch(torch.empty(0), y))
+        try:
+            inspect.signature(self.model.model).bind(None, *y_if_any, n=rows)
+        except TypeError:
+            raise ValueError(
+                "to draw rows, define model(self, x=None, y=None, *, n=1), and let it run without x"
+            ) from None
+        self.model.model(None, *y_if_any, n=rows)
+
+    def _spread(self, batch: Batch, draws: int) -> tuple[tuple[Tensor, ...], int]:
+        """The arguments for that many draws, and the length of the axis of draws: 1 if the rows are repeated."""
+        if draws == 1 or self.structure.broadcasts:
+            return arguments(self.model, batch), draws
+        return arguments(self.model, Batch.join([batch] * draws)), 1
+
+    def _join(
+        self, sites: dict[str, Site], numbers: dict[str, Tensor], draws: int, rows: int, repeated: bool = False
+    ) -> Tensor:
+        run = Run(sites, {}, self.structure.plates, draws, rows, repeated)
+        pieces = [run.by_row(sites[n], numbers[n], latents.event_axes(sites[n]["fn"])) for n in self.structure.latents]
+        return torch.cat(pieces, 2).to(first_tensor(self.model).dtype)
+
+
+def _values(sites: dict[str, Site]) -> dict[str, Tensor]:
+    return {name: latents.to_numbers(site["fn"], site["value"]) for name, site in sites.items()}
+
+
+def data_mean(site: Site) -> Tensor:
+    """The mean at an observed site, with all of its batch axes."""
+    return mean(site["fn"]).expand(site["fn"].shape())
+
+
+class _EnoughError(Exception):
+    """Ends a run of the model early."""
+
+
+class _Steering(Messenger):
+    """Chooses the values of the sites, and keeps the sites.
+
+    Args:
+        tracer: The model's.
+        rows: The number of rows.
+        z: Embeddings, which give the latents their values.
+        at_means: Give any other latent its mean, and not a draw.
+        data_mean: Find the data's mean, and do not draw it.
+        until: End the run once these sites have been seen.
+    """
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        rows: int,
+        z: Tensor | None = None,
+        *,
+        at_means: bool = False,
+        data_mean: bool = False,
+        until: set[str] | None = None,
+    ):
+        super().__init__()
+        self.structure, self.rows, self.at_means, self.data_mean, self.until = (
+            tracer.structure,
+            rows,
+            at_means,
+            data_mean,
+            until,
+        )
+        widths = self.structure.latents
+        self.fixed = {} if z is None else dict(zip(widths, z.split(list(widths.values()), 1), strict=True))
+        self.sites: dict[str, Site] = {}
+        self.means: dict[str, Tensor] = {}
+
+    def _pyro_sample(self, site: Site) -> None:
+        name, distribution = site["name"], site["fn"]
+        if name == self.structure.data_site:
+            if self.data_mean:
+                self.means[name] = data_mean(site)
+                site["value"] = site["value"] if site["is_observed"] else self.means[name]
+        elif name in self.fixed:
+            shape = list(latents.shape_of(distribution))
+            axis = len(distribution.batch_shape) + self.structure.plates.row_axis(site, self.rows)
+            numbers = self.fixed[name].reshape(shape.pop(axis), *shape).movedim(0, axis)
+            site["value"] = latents.to_value(distribution, numbers)
+        elif self.at_means and not site["is_observed"] and not site_is_subsample(site):
+            self.means[name] = latents.expected(distribution)
+            site["value"] = latents.to_value(distribution, self.means[name])
+
+    def _pyro_post_sample(self, site: Site) -> None:
+        self.sites[site["name"]] = site
+        if self.until is not None and self.until <= self.sites.keys():
+            raise _EnoughError

@@ -1,0 +1,197 @@
+"""Everything that is asked of a trained model: likelihoods, embeddings, reconstructions and draws."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.kernels import FastProducts
+from ..data import Batch, Rows
+from ..limits import integer
+from ..model import Model
+from ..progress import Bar
+from ..registry import PRIORS
+from ..runtime import first_tensor, running
+from .estimates import active_units, check_normalised, estimates, posterior_mean, posterior_moments
+from .report import Report
+from .tracer import Tracer
+
+
+def per_row(tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1) -> Tensor:
+    """`compute` of each batch, joined on the CPU. Batches leave room for that many draws of each row."""
+    device = first_tensor(tracer.model).device
+    with running(tracer.model):
+        pieces = (_fast(compute, batch.to(device)) for batch in rows.batches(max(1, tracer.capacity // draws)))
+        return torch.cat([piece.cpu() for piece in pieces]) if rows.index is None else _fill(pieces, len(rows))
+
+
+def _fast(compute: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    with FastProducts():
+        return compute(*arguments)
+
+
+def _fill(pieces: Iterable[Tensor], total: int) -> Tensor:
+    """Join tensors without holding them twice."""
+    joined, start = torch.empty(0), 0
+    for piece in pieces:
+        if not start:
+            joined = piece.new_empty(total, *piece.shape[1:], device="cpu")
+        if start + len(piece) <= total:
+            joined[start : start + len(piece)] = piece
+        start += len(piece)
+    if start != total:
+        raise ValueError(f"{total} items gave {start} rows: a collate_fn must keep one row for each item")
+    return joined
+
+
+def log_prob(model: Model, data: Any, samples: int) -> Tensor:
+    tracer, samples = Tracer(model), integer("samples", samples)
+    return per_row(tracer, tracer.open(data), lambda batch: estimates(tracer, batch, samples)[:, 0], samples)
+
+
+def evaluate(model: Model, data: Any, samples: int) -> Report:
+    tracer, samples = Tracer(model), integer("samples", samples)
+    names, size = tracer.structure.sites[0], tracer.structure.size
+    trusted = type(model.prior) in PRIORS.built_in.values() and not model.overrides_statement()
+
+    def measure(batch: Batch) -> Tensor:
+        nonlocal trusted
+        if not trusted:
+            check_normalised(tracer, batch)
+            trusted = True
+        return torch.cat([estimates(tracer, batch, samples), posterior_moments(tracer, batch).flatten(1)], 1)
+
+    table = per_row(tracer, tracer.open(data), measure, samples)
+    log_likelihood, reconstruction, *kls = table[:, : -2 * size].double().T
+    kl, count = torch.stack(kls).sum(0), len(table)
+    # Between true densities, the chance that the draws' log q − log p sum to less than −t is at most exp(−t).
+    if kl.sum() * samples < -20 and kl.mean() < -1e-3 and len(names) == len(tracer.structure.latents):
+        raise ValueError(
+            f"the KL term is {kl.mean():.3g}, which it cannot be between true densities on one support: "
+            "try the parts with testing.check_prior and testing.check_encoder"
+        )
+    columns = {
+        "elbo": reconstruction - kl,
+        "log_likelihood": log_likelihood,
+        "reconstruction": reconstruction,
+        "kl": kl,
+    }
+    figures: dict[str, Any] = {}
+    for name, column in columns.items():
+        figures |= {
+            name: float(column.mean()),
+            f"{name}_se": float(column.std()) / count**0.5 if count > 1 else math.nan,
+        }
+    return Report(
+        **figures,
+        active_units=active_units(table[:, -2 * size :].unflatten(1, (2, size))),
+        latent=size,
+        rows=count,
+        samples=samples,
+        kl_by_site={name: float(column.mean()) for name, column in zip(names, kls, strict=True)},
+    )
+
+
+def embed(model: Model, data: Any) -> Tensor:
+    tracer = Tracer(model)
+    return per_row(tracer, tracer.open(data, scored=False), tracer.embed)
+
+
+def reconstruct(model: Model, data: Any, sample: bool = False) -> Tensor:
+    tracer = Tracer(model)
+
+    def compute(batch: Batch) -> Tensor:
+        z = tracer.posterior_draws(batch, 1)[0] if sample else tracer.embed(batch)
+        return tracer.decode(z, batch.y, x=batch.x)
+
+    return _blank_unknown(model, per_row(tracer, tracer.open(data, scored=False), compute))
+
+
+def impute(model: Model, data: Any, samples: int) -> Tensor:
+    if not model.missing:
+        raise ValueError("impute needs a model built with missing=True")
+    tracer, samples = Tracer(model), integer("samples", samples)
+
+    def compute(batch: Batch) -> Tensor:
+        x = batch.x.to(torch.promote_types(batch.x.dtype, first_tensor(model).dtype))
+        holed = x.isnan().flatten(1).any(1)
+        if holed.any():
+            expected = _blank_unknown(model, posterior_mean(tracer, batch.pick(holed), samples))
+            x[holed] = torch.where(x[holed].isnan(), expected.to(x.dtype), x[holed])
+        return x
+
+    filled = per_row(tracer, tracer.open(data), compute, samples)
+    if left := [cell for cell in model.schema.empty_cells if filled.flatten(1)[:, cell].isnan().any()]:
+        more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+        warnings.warn(
+            f"{model.schema.name(left[0])}{more} had no value in training, so NaN is left there", stacklevel=3
+        )
+    return filled
+
+
+def _blank_unknown(model: Model, x: Tensor) -> Tensor:
+    """`x` with NaN in the cells of which training saw no value, since anything there would be invented."""
+    if not model.schema.empty_cells:
+        return x
+    cells = torch.tensor(model.schema.empty_cells, device=x.device)
+    return x.flatten(1).index_fill(1, cells, math.nan).reshape(x.shape)
+
+
+def chosen_y(model: Model, y: Any, count: int) -> Tensor | None:
+    """A label or context for each of `count` new rows, from the one or many that a caller asked for."""
+    schema = model.schema
+    if not schema.y_width:
+        if y is not None:
+            raise ValueError("y was given, but the model is not conditional: build it with classes or context")
+        return None
+    y = schema.read_y(y, count)
+    if schema.unseen_labels and (unseen := set(y.long().tolist()) & set(schema.unseen_labels)):
+        raise ValueError(
+            f"no training row had the label {min(unseen)}, so the model knows nothing of it: fit it on some"
+        )
+    return y
+
+
+def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = False) -> Tensor:
+    """The mean of the data, or a draw of it, at each of the embeddings `z`, or at that many draws from the prior."""
+    tracer, anchor = Tracer(model), first_tensor(model)
+    count = z if isinstance(z, int) else len(z)
+    if not count:
+        return anchor.new_empty(0, *model.shape, device="cpu")
+
+    def compute(start: int, stop: int) -> Tensor:
+        given = None if y is None else Batch(y[start:stop]).to(anchor.device).x
+        return tracer.decode(stop - start if isinstance(z, int) else z[start:stop].to(anchor), given, sample=sample)
+
+    most = tracer.capacity
+    with running(model), Bar(None, delay=2, leave=False, iterable=range(0, count, most), unit="batch") as starts:
+        return _blank_unknown(
+            model, _fill((_fast(compute, start, min(start + most, count)) for start in starts), count)
+        )
+
+
+def prior_draws(model: Model, count: int, y: Tensor | None) -> Tensor:
+    """Draws from the prior, laid out as embeddings."""
+    with running(model):
+        return Tracer(model).prior_draws(count, None if y is None else Batch(y).to(first_tensor(model).device).x).cpu()
+
+
+def interpolate(model: Model, a: Any, b: Any, steps: int) -> Tensor:
+    tracer, anchor = Tracer(model), first_tensor(model)
+    fractions = torch.linspace(0, 1, integer("steps", steps, 2))[:, None].to(anchor)
+    ends = []
+    for name, end in {"a": a, "b": b}.items():
+        rows = tracer.open(end, scored=False).check()
+        if len(rows) != 1:
+            raise ValueError(f"{name} must be one example, not {len(rows)}")
+        ends.append(next(rows.read(1)).to(anchor.device))
+    with running(model):
+        z = tracer.embed(ends[0]).lerp(tracer.embed(ends[1]), fractions)
+    first, last = ends[0].y, ends[1].y
+    if first is None or last is None or torch.equal(first, last):
+        return decode(model, z, None if first is None else first.expand(steps, *first.shape[1:]))
+    first, last = (model.schema.one_hot(y, anchor.dtype) for y in (first, last))
+    return decode(model, z, first + fractions * (last - first))

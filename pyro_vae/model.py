@@ -1,0 +1,193 @@
+"""The model: three parts, joined by one Pyro `model` and one `guide`."""
+
+import functools
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
+from .data import Batch, Schema
+from .distributions import to_pyro
+from .parts import building, contract, initializing, python_state
+from .parts.config import Config, describe_call
+from .parts.sites import OwnSites, SiteParameters
+from .registry import Spec
+from .runtime import first_tensor, uses_param_store
+
+#: The methods that state the model.
+STATEMENT = ("model", "guide", "prepare", "run_encoder", "run_decoder")
+
+
+def _with_own_sites(method: Callable) -> Callable:
+    """Wraps every `model` and `guide`: the VAE keeps their `pyro.param` sites, and shows stock SVI its weights."""
+
+    @functools.wraps(method)
+    def wrapper(self: "Model", *arguments: Any, **options: Any) -> Any:
+        with OwnSites(self, self.site_parameters, self.schema):
+            result = method(self, *arguments, **options)
+        if uses_param_store.get():
+            self._register_weights()
+        return result
+
+    vars(wrapper)["has_own_sites"] = True
+    return wrapper
+
+
+class Model(nn.Module):
+    """All that training and inference see of a [`VAE`][pyro_vae.VAE], which documents the arguments."""
+
+    prior: nn.Module
+    encoder: nn.Module
+    decoder: nn.Module
+    schema: Schema
+    config: Config
+
+    #: A subclass that overrides the statement of the model has to say these itself.
+    capturable = True
+    float64 = True
+
+    def __init__(
+        self,
+        prior: Spec = "normal",
+        encoder: Spec = "diagonal",
+        decoder: Spec = "bernoulli",
+        *,
+        shape: int | tuple[int, ...] = (1, 28, 28),
+        latent: int | None = None,
+        net: Spec | None = None,
+        classes: int = 0,
+        context: int = 0,
+        missing: bool = False,
+    ):
+        super().__init__()
+        specs = {"prior": prior, "encoder": encoder, "decoder": decoder, "net": net, "latent": latent}
+        settings = {"shape": shape, "classes": classes, "context": context, "missing": missing}
+        # `load` hands these past a subclass's `__init__`, which need not take them.
+        saved = vars(self).pop("_saved_arguments", {})
+        self.schema = Schema.checked(**{key: saved.get(key, value) for key, value in settings.items()}, new=not saved)
+        built, described = building.build({key: saved.get(key, value) for key, value in specs.items()}, self.schema)
+        self.config = Config(**described, constructor=vars(self).pop("_constructor", None))
+        self.prior, self.encoder, self.decoder = built["prior"], built["encoder"], built["decoder"]
+        self.site_parameters = SiteParameters()
+        self.shape, self.latent = self.schema.shape, self.config.latent
+        self.classes, self.context, self.missing = self.schema.classes, self.schema.context, self.schema.missing
+        self.untrained_rows: dict[str, int] = {}  #: by each data set's identity: how many rows every fit held out
+        self._name = _unique_name()
+        self._weights_seen: set[float] = set()
+
+    @_with_own_sites
+    def model(self, x: Tensor | None = None, y: Tensor | None = None, *, n: int = 1) -> Tensor:
+        """p(x, z) = p(x|z) p(z), with the sites `z` and `x` in the plate `batch`.
+
+        With `x=None` it draws `n` examples, or one for each row of `y`.
+        """
+        x, y, n = self.prepare(x, y, n)
+        with pyro.plate("batch", n, dim=-1):
+            z = pyro.sample("z", to_pyro(self.prior()))
+            x = None if x is None else contract.cast(self.decoder, x, first_tensor(self).dtype)
+            return pyro.sample("x", self.run_decoder(z, y), obs=x)
+
+    @_with_own_sites
+    def guide(self, x: Tensor | None = None, y: Tensor | None = None, *, n: int = 1) -> Tensor:
+        """q(z|x), with the site `z` in the plate `batch`. With `x=None` it is the prior."""
+        x, y, n = self.prepare(x, y, n)
+        with pyro.plate("batch", n, dim=-1):
+            return pyro.sample("z", to_pyro(self.prior(), remember=True) if x is None else self.run_encoder(x, y))
+
+    def prepare(self, x: Tensor | None, y: Any, n: int = 1) -> tuple[Tensor | None, Tensor | None, int]:
+        """The arguments of `model` and `guide` as the parts take them, with labels one-hot, and the number of rows."""
+        schema, anchor = self.schema, first_tensor(self)
+        if x is not None:
+            x = schema.rows(x)
+            n = x.shape[0]
+        if not schema.y_width:
+            return x, None, n
+        if not schema.is_blend(y):
+            y = schema.read_y(y, None if x is None and n == 1 else n, check=pyro.infer.is_validation_enabled())
+            y = schema.one_hot(Batch(y).to(anchor.device).x, anchor.dtype)
+        return x, y, y.shape[0]
+
+    def run_encoder(self, x: Tensor, y: Tensor | None = None) -> Any:
+        """The encoder's distribution, ready for `pyro.sample`. `x` and `y` are as `prepare` gives them."""
+        return to_pyro(contract.call(self.encoder, x, y, first_tensor(self).dtype), remember=True)
+
+    def run_decoder(self, z: Tensor, y: Tensor | None = None) -> Any:
+        """The decoder's distribution, ready for `pyro.sample`."""
+        y = None if y is None else y.expand(*z.shape[:-1], -1)
+        return to_pyro(contract.call(self.decoder, z, y, first_tensor(self).dtype))
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in ("model", "guide"):
+            if not hasattr(getattr(cls, name), "has_own_sites"):
+                setattr(cls, name, _with_own_sites(getattr(cls, name)))
+        if vars(cls).keys() & STATEMENT:
+            cls.capturable, cls.float64 = (vars(cls).get(name, False) for name in ("capturable", "float64"))
+        if cls.__init__ is not Model.__init__:
+            cls.__init__ = _remembering_arguments(cls.__init__)  # type: ignore[method-assign]
+
+    @classmethod
+    def overrides_statement(cls) -> bool:
+        """Whether this class states another model than the three parts joined in the usual way."""
+        return any(getattr(cls, name) is not getattr(Model, name) for name in STATEMENT)
+
+    @property
+    def parts(self) -> dict[str, nn.Module]:
+        """The prior, the encoder and the decoder, by name."""
+        return {"prior": self.prior, "encoder": self.encoder, "decoder": self.decoder}
+
+    def snapshot(self) -> list[Any]:
+        """A value that changes with anything but the weights that could change what the model computes."""
+        return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows", "_weights_seen"))
+
+    def _register_weights(self) -> None:
+        # The store keeps the first tensor that it sees under a name, so each instance needs its own names.
+        weights = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        for name, weight in weights.items():
+            pyro.param(f"{self._name}.{name}", weight)
+        schema, parts = self.schema, self.parts.values()
+        outdates = (
+            schema.unseen_labels or schema.empty_cells or min(map(initializing.rows_seen, parts)) <= initializing.TRIAL
+        )
+        if outdates and not (first_tensor(self).is_meta or torch.jit.is_tracing()):
+            # Weights that keep changing between these calls are being trained, on rows that the VAE knows nothing
+            # of, and on scales that `fit` must then leave alone.
+            self._weights_seen.add(float(sum(weight.detach().flatten()[-1:].sum() for weight in weights.values())))
+            if len(self._weights_seen) > 3:
+                self.schema, self._weights_seen = replace(schema, unseen_labels=(), empty_cells=()), set()
+                for part in parts:
+                    initializing.set_rows_seen(part, initializing.TRAINED)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in STATEMENT:
+            raise AttributeError(f"{name} is a method of the VAE: override it in a subclass, or choose another name")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        for parameter in self.parameters():  # Pyro's weak reference cannot be pickled; it sets it again
+            vars(parameter).pop("unconstrained", None)
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_name": _unique_name()})
+
+
+def _remembering_arguments(constructor: Callable) -> Callable:
+    """Wraps a subclass's `__init__`, so that `load` can repeat the outermost call."""
+
+    @functools.wraps(constructor)
+    def wrapper(self: Model, *arguments: Any, **options: Any) -> None:
+        if "_constructor" not in vars(self):
+            vars(self)["_constructor"] = describe_call(constructor, self, *arguments, **options)
+        constructor(self, *arguments, **options)
+
+    return wrapper
+
+
+def _unique_name() -> str:
+    return f"vae_{uuid.uuid4().hex[:12]}"

@@ -1,0 +1,47 @@
+"""How a model was built."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..files import is_plain, pack
+
+
+@dataclass(frozen=True)
+class Config:
+    """The arguments that rebuild a model, with every default resolved, as `vae.config`.
+
+    Each part is described as `{"name": ..., "options": ...}` or, if it came as a module or factory, `{"given": ...}`.
+
+    Attributes:
+        latent: The size of the encoder's and the decoder's z.
+        prior: The prior.
+        encoder: The encoder.
+        decoder: The decoder.
+        net: The network inside the built-in encoder and decoder.
+        constructor: For a subclass with an `__init__` of its own, the plain `arguments` of that, and the names of
+            the others as `given`.
+    """
+
+    latent: int
+    prior: dict[str, Any]
+    encoder: dict[str, Any]
+    decoder: dict[str, Any]
+    net: dict[str, Any]
+    constructor: dict[str, Any] | None = None
+
+
+def describe_call(constructor: Callable, *arguments: Any, **options: Any) -> dict[str, Any]:
+    """A call of a subclass's `__init__` as JSON. Its `*args` are taken to be for `VAE`, which describes its own."""
+    bound = inspect.signature(constructor).bind(*arguments, **options)
+    named: dict[str, Any] = {}
+    for name, parameter in list(bound.signature.parameters.items())[1:]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            named |= bound.arguments.get(name, {})
+        elif parameter.kind is not parameter.VAR_POSITIONAL and (
+            name in bound.arguments or is_plain(parameter.default)
+        ):
+            named[name] = bound.arguments.get(name, parameter.default)
+    plain = {name: pack(value) for name, value in named.items() if is_plain(value)}
+    return {"arguments": plain, "given": sorted(named.keys() - plain.keys())}

@@ -1,0 +1,61 @@
+"""Migrations from format 1, whose files open in every release."""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+
+from ..parts.contract import KINDS
+from ..parts.initializing import TRAINED
+from ..runtime import seeded
+from ..training.holdout import HeldOut, TrainingData
+
+
+def model(content: dict[str, Any]) -> dict[str, Any]:
+    """The metadata of a model's file in today's form."""
+    learned = _learned(content["columns"], content["initialized"])
+    return content | {"constructor": None, "stated_by": None, "learned": learned}
+
+
+def _learned(columns: dict[str, list[str]], initialized: Any) -> dict[str, Any]:
+    return {
+        "columns": columns.get("x"),
+        "context_columns": columns.get("y"),
+        "unseen_labels": [],
+        "empty_cells": [],
+        "initialized_from_rows": {kind: TRAINED if kind in initialized else 0 for kind in KINDS},
+        "untrained_rows": {},
+    }
+
+
+def checkpoint(state: dict[str, Any], data: TrainingData) -> dict[str, Any]:
+    """A checkpoint in today's form. It did not list the rows that it set aside, so they are drawn again as it did."""
+    config = state["config"]
+    old, total, val = config["data"], len(data.rows), data.val_count
+    stop = total - val - old["rows"]
+    val_rows = (val or stop) if data.val is None else len(data.val)
+    same = stop in (0, min(500, max(4, round(0.12 * (total - val))))) and val_rows == old["val_rows"]
+    if same:
+        with seeded(state["seed"]):
+            rest, aside = torch.arange(total), []
+            for count in (val, stop):
+                order = torch.randperm(len(rest)) if count else torch.arange(len(rest))
+                aside.append(rest[order[:count]])
+                rest = rest[order[count:].sort().values]
+            sampled = torch.randperm(len(rest))[: max(256, 2**22 // math.prod(data.rows.schema.shape))]
+            x = next(data.rows.subset(rest[sampled.sort().values[:256]]).read(256)).x
+        same = old["checksum"] in (None, zlib.crc32(x.cpu().double().nan_to_num().numpy().tobytes()))
+    if not same:
+        raise ValueError(
+            f"cannot resume, since the data or val differs from the saved run's, which trained on {old['rows']} rows "
+            f"and validated on {old['val_rows']}. Repeat the first call, or leave out resume to start a new run"
+        )
+    arguments = dict(config["model"])
+    dtype, columns = arguments.pop("dtype"), arguments.pop("columns")
+    return state | {
+        "config": config | {"model": {"arguments": arguments, "dtype": dtype}, "data": {}, "stated": []},
+        "held_out": HeldOut(aside[0], aside[1]),
+        "learned": _learned(columns, KINDS),
+        "finished": len(state["history"]) >= config["training"]["epochs"] and state["best"] is None,
+    }

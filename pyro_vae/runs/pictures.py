@@ -1,0 +1,52 @@
+"""The pictures in a run's folder."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .. import plot
+from ..data import Batch
+from ..inference import verbs
+from ..inference.structure import structure_of
+from ..model import Model
+from ..training import History
+from .folder import SHEETS
+
+Drawing = Callable[[], plot.Picture]
+
+
+class Pictures:
+    """Shows the same examples at every epoch, so that the pictures can be compared.
+
+    Args:
+        model: The model that is being trained.
+        training: Some training rows.
+        examples: Held-out rows or, if there are none, training rows.
+    """
+
+    def __init__(self, model: Model, training: Batch, examples: Batch):
+        self.model, self.training, self.examples = model, training, examples
+        structure = structure_of(model)
+        self.has_plane, self.gives_rows = structure.size == 2, structure.data_site is not None
+
+    def charts(self, history: History) -> dict[str, Drawing]:
+        """How to draw each chart, by its file's name."""
+        charts: dict[str, Drawing] = {"loss.png": partial(plot.history, history)}
+        if self.gives_rows and not plot.is_image(self.model.shape):
+            charts["marginals.png"] = partial(plot.marginals, self.model, self.examples)
+        return charts
+
+    def sheets(self, epoch: int) -> dict[str, Drawing]:
+        """The same for an epoch's sheets of images."""
+        model, shown = self.model, self.examples.pick(slice(64))
+        if not (self.gives_rows and plot.is_image(model.shape)):
+            return {}
+        limits, y = plot.limits(self.training.x), model.schema.typical_y(64, shown.y)
+        drawings: list[Drawing] = [
+            partial(plot.reconstructions, model, shown),
+            partial(plot.reconstructions, model, shown, 64, sample=True),
+            lambda: plot.grid(verbs.decode(model, 64, y), limits=limits),
+        ]
+        if self.has_plane:
+            drawings.append(partial(plot.manifold, model, y=None if y is None else y[0], limits=limits))
+        sheets = {f"{name}/{epoch:04}.png": drawing for name, drawing in zip(SHEETS, drawings, strict=False)}
+        return sheets | ({"data.png": partial(plot.grid, self.training.x[:64], limits=limits)} if epoch == 1 else {})
