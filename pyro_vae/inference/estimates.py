@@ -47,20 +47,15 @@ def posterior_mean(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
     return expected.reshape(batch.x.shape)
 
 
-def posterior_moments(tracer: Tracer, batch: Batch) -> Tensor:
-    """For each row, the mean and the variance of some draws of each latent: the shape is `(rows, 2, latents)`."""
+def active_units(tracer: Tracer, batch: Batch) -> int:
+    """How many latents depend on the row, by an analysis of variance, which no latent's scale affects."""
+    if len(batch.x) < 2:
+        return 0
     size = max(1, tracer.capacity // ACTIVITY_DRAWS)
     pieces = (batch.pick(slice(start, start + size)) for start in range(0, len(batch.x), size))
-    draws = (tracer.posterior_draws(piece, ACTIVITY_DRAWS) for piece in pieces)
-    return torch.cat([torch.stack([z.mean(0), z.var(0)], 1) for z in draws])
-
-
-def active_units(moments: Tensor) -> int:
-    """How many latents depend on the row, by an analysis of variance, which no latent's scale affects."""
-    if len(moments) < 2:
-        return 0
-    within = moments[:, 1].mean(0)
-    between = moments[:, 0].var(0) - within / ACTIVITY_DRAWS  # less what the noise of the draws adds
+    z = torch.cat([tracer.posterior_draws(piece, ACTIVITY_DRAWS) for piece in pieces], 1)
+    within = z.var(0).mean(0)
+    between = z.mean(0).var(0) - within / ACTIVITY_DRAWS  # less what the noise of the draws adds
     return int((between > ACTIVE * (between + within)).sum())
 
 

@@ -15,7 +15,7 @@ from ..model import Model
 from ..progress import Bar
 from ..registry import PRIORS
 from ..runtime import first_tensor, running
-from .estimates import active_units, check_normalised, estimates, posterior_mean, posterior_moments
+from .estimates import active_units, check_normalised, estimates, posterior_mean
 from .report import Report
 from .tracer import Tracer
 
@@ -56,16 +56,16 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
     tracer, samples = Tracer(model), integer("samples", samples)
     names, size = tracer.structure.sites[0], tracer.structure.size
     trusted = type(model.prior) in PRIORS.built_in.values() and not model.overrides_statement()
+    some = _EvenSample(max(64, min(1024, tracer.capacity)))
 
     def measure(batch: Batch) -> Tensor:
-        nonlocal trusted
-        if not trusted:
+        if not trusted and not some.seen:
             check_normalised(tracer, batch)
-            trusted = True
-        return torch.cat([estimates(tracer, batch, samples), posterior_moments(tracer, batch).flatten(1)], 1)
+        some.add(batch)
+        return estimates(tracer, batch, samples)
 
     table = per_row(tracer, tracer.open(data), measure, samples)
-    log_likelihood, reconstruction, *kls = table[:, : -2 * size].double().T
+    log_likelihood, reconstruction, *kls = table.double().T
     kl, count = torch.stack(kls).sum(0), len(table)
     # Between true densities, the chance that the draws' log q − log p sum to less than −t is at most exp(−t).
     if kl.sum() * samples < -20 and kl.mean() < -1e-3 and len(names) == len(tracer.structure.latents):
@@ -73,6 +73,8 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
             f"the KL term is {kl.mean():.3g}, which it cannot be between true densities on one support: "
             "try the parts with testing.check_prior and testing.check_encoder"
         )
+    with running(model):
+        active = active_units(tracer, Batch.join(some.pieces))
     columns = {
         "elbo": reconstruction - kl,
         "log_likelihood": log_likelihood,
@@ -87,12 +89,26 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
         }
     return Report(
         **figures,
-        active_units=active_units(table[:, -2 * size :].unflatten(1, (2, size))),
+        active_units=active,
         latent=size,
         rows=count,
         samples=samples,
         kl_by_site={name: float(column.mean()) for name, column in zip(names, kls, strict=True)},
     )
+
+
+class _EvenSample:
+    """Up to `most` evenly spaced rows of batches that pass by once."""
+
+    def __init__(self, most: int):
+        self.most, self.stride, self.seen = most, 1, 0
+        self.pieces: list[Batch] = []
+
+    def add(self, batch: Batch) -> None:
+        self.pieces.append(Batch.join([batch.pick(slice(-self.seen % self.stride, None, self.stride))]))
+        self.seen += len(batch.x)
+        while self.seen > self.most * self.stride:
+            self.pieces, self.stride = [Batch.join(self.pieces).pick(slice(None, None, 2))], 2 * self.stride
 
 
 def embed(model: Model, data: Any) -> Tensor:

@@ -11,9 +11,8 @@ import torch
 
 from ..data import Batch, Rows
 from ..data.survey import seems_sorted
-from ..inference.estimates import active_units, estimates, posterior_moments
+from ..inference.estimates import active_units, estimates
 from ..inference.tracer import Tracer
-from ..inference.verbs import per_row
 from ..parts import initializing
 from ..progress import Bar
 from ..runtime import running, seeded, uninterrupted
@@ -220,11 +219,10 @@ class Loop:
             warnings.warn(f"{skipped} steps were skipped: their loss or gradient was not finite", stacklevel=4)
         if len(self.sample.x) < 20 or len(self.history) * self.plan.steps < 200:
             return
-        tracer = self.tracer
-        with seeded(self.seed, self.device):
+        with seeded(self.seed, self.device), running(self.model):
             some = self.sample.pick(torch.randperm(len(self.sample.x))[:256])
-            moments = per_row(tracer, tracer.open(some), lambda batch: posterior_moments(tracer, batch))
-        if not active_units(moments):
+            active = active_units(self.tracer, some.to(self.device))
+        if not active:
             warnings.warn(
                 "the posterior has collapsed: no latent is active, so the model ignores z. Try a longer warmup "
                 "or a lower beta; or the columns may be independent",
