@@ -38,5 +38,5 @@ for name in args.runs:
     history = vae.fit(
         train, val, epochs=epochs, device=args.device, run_dir=f"runs/{name}-{epochs}-epochs", resume=True
     )
-    print(f"{name}: {epochs} epochs in {history.seconds[-1] / 60:.1f} minutes, val −ELBO {history.val_loss[-1]:.2f}")
+    print(f"{name}: {epochs} epochs in {history.seconds[-1] / 60:.1f} minutes, val -ELBO {history.val_loss[-1]:.2f}")
     print(vae.evaluate(test, args.samples), end="\n\n", flush=True)

@@ -46,7 +46,7 @@ print(json.dumps([time.perf_counter() - start, -vae.evaluate(test, samples=10).e
 
 
 def whole_fit(seed: int, model: str, training: str) -> list[float]:
-    """The seconds, test −ELBO and training loss, given the arguments of `VAE` and of `fit` as code."""
+    """The seconds, test -ELBO and training loss, given the arguments of `VAE` and of `fit` as code."""
     code = WHOLE_FIT.format(seed=seed, model=model, training=training, device=args.device)
     return json.loads(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout)
 
@@ -122,13 +122,13 @@ def quality() -> None:
     contenders = {name: partial(timed, precision) for name, precision in PRECISIONS.items()}
     contenders["yardstick (50 times one epoch)"] = lambda: 50 * seconds(epoch)
     table(
-        f"A whole fit of {EPOCHS} epochs, towards a test −ELBO of {TARGET}",
+        f"A whole fit of {EPOCHS} epochs, towards a test -ELBO of {TARGET}",
         "seconds",
         interleave(contenders, args.rounds),
     )
     for precision, values in losses.items():
         verdict = "reached" if max(values) <= TARGET else "MISSED"
-        print(f"precision={precision!r}: test −ELBO {spread(values)}, {verdict}")
+        print(f"precision={precision!r}: test -ELBO {spread(values)}, {verdict}")
 
 
 def recipe() -> None:

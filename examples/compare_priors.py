@@ -44,7 +44,7 @@ def cell(runs: np.ndarray, digits: int) -> str:
     return f"{runs.mean():.{digits}f}" + (f" ± {runs.std(ddof=1):.{digits}f}" if len(runs) > 1 else "")
 
 
-headings = {"−ELBO": 2, "negative log-likelihood": 2, "active units": 1, "seconds": 0}
+headings = {"-ELBO": 2, "negative log-likelihood": 2, "active units": 1, "seconds": 0}
 results = np.array([[measure(prior, seed) for seed in range(args.seeds)] for prior in priors])
 
 print("| prior |", " | ".join(headings), "|\n" + "|---" * 5 + "|")

@@ -1,8 +1,10 @@
 import pyro
 import pytest
 import torch
+from helpers import count_replays
 
 from pyro_vae import datasets
+from pyro_vae.training import plan
 
 
 @pytest.fixture(autouse=True)
@@ -19,3 +21,10 @@ def _fresh(request, monkeypatch):
 @pytest.fixture(scope="session")
 def digits():
     return datasets.mnist()[1]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Capture even the shortest run, and list each replay on the CPU."""
+    monkeypatch.setattr(plan, "CAPTURE_STEPS", 0)
+    return count_replays(monkeypatch)

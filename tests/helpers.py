@@ -12,6 +12,8 @@ from torch.distributions import Bernoulli, Independent, Normal, StudentT
 from torch.testing import assert_close
 
 from pyro_vae import VAE
+from pyro_vae.backends.cuda import Recording
+from pyro_vae.backends.replay import Replay
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
 from pyro_vae.training import plan
 
@@ -85,15 +87,25 @@ def stop_at(epoch):
     return stop
 
 
+def count_replays(monkeypatch):
+    """A list that grows whenever a recorded step runs, on a CPU or a GPU."""
+    calls = []
+    for kind in (Replay, Recording):
+        monkeypatch.setattr(kind, "__call__", lambda *a, call=kind.__call__: calls.append(1) or call(*a))
+    return calls
+
+
 def captured_and_plain(vae, data, monkeypatch, rtol=1e-4, **options):
     """Train twins both ways. Plain SGD does not magnify rounding, as Adam does where a gradient is near zero."""
-    results = []
+    results, replays = [], count_replays(monkeypatch)
     for steps in (0, 10**9):
         monkeypatch.setattr(plan, "CAPTURE_STEPS", steps)
         twin = copy.deepcopy(vae)
         sgd = lambda weights: torch.optim.SGD(weights, lr=1e-3)  # noqa: E731
         history = repeatably(fit, twin, data, optimizer=sgd, **{"batch_size": 16, **options})
         results.append((twin.state_dict(), history.train_loss))
+        assert bool(replays) == (steps == 0)
+        replays.clear()
     assert_close(*results, atol=rtol / 10, rtol=rtol)
 
 
@@ -102,7 +114,9 @@ def python(*arguments, cwd=None, check=True, gpu=False):
     env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
     env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=900)
+    done = subprocess.run(
+        command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", errors="replace", timeout=900
+    )
     assert not check or done.returncode == 0, done.stderr
     return done
 

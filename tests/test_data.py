@@ -1,12 +1,17 @@
 """Containers, shapes, columns, units, labels and missing cells."""
 
 import copy
+import datetime
 import decimal
 import math
+import multiprocessing
 import struct
+import warnings
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 import torchvision
@@ -60,6 +65,9 @@ CONTAINERS = {
     "mixed frame": lambda _: pd.DataFrame(X.numpy()).astype(
         {0: "Int64", 1: "boolean", 2: "category", 3: object, 4: "Float32", 5: "Sparse[int]"}
     ),
+    "polars": lambda _: pl.DataFrame(X.numpy()).cast({"column_0": pl.Boolean, "column_1": pl.Decimal(4, 1)}),
+    "pyarrow": lambda _: pa.table(dict(zip("abcdef", X.numpy().T, strict=True))),
+    "unshuffled loader": lambda _: td.DataLoader(Listed(X), 16),
     "csc": lambda _: sparse.csc_matrix(X.numpy()),
     "coo": lambda _: sparse.coo_array(X.numpy()),
     "torch sparse": lambda _: X.to_sparse(),
@@ -141,7 +149,8 @@ def test_streams_longer_than_a_block(monkeypatch):
     vae = tiny()
     for stream in (Streamed(X), td.DataLoader(Streamed(X), 7)):
         opened = Tracer(vae).open(stream).check()
-        assert sum(batch.x.sum(0) for batch in opened.epoch(5, 0, slice(None))).equal(X.sum(0))
+        epoch = torch.cat([batch.x for batch in opened.epoch(5, 0, slice(None))])
+        assert epoch.sum(0).equal(X.sum(0)) and not epoch.equal(X)
         assert_close(vae.embed(stream), vae.embed(X))
 
 
@@ -180,6 +189,17 @@ def spoiled(value):
     [
         ("bernoulli", spoiled(0.5), "row 41 holds 0.5.*continuous_bernoulli"),
         ("bernoulli", 255 * X, "divide 0-255"),
+        ("bernoulli", 40 * X - 3.5, "and 1: use decoder='gaussian'"),
+        ("continuous_bernoulli", pd.DataFrame(200 * X.numpy()), "to 1: use decoder='gaussian'"),
+        ("bernoulli", [pd.DataFrame(X[:40]), pd.DataFrame(X[40:])], "pandas.concat"),
+        ("bernoulli", [X[:25], X[25:]], "torch.cat"),
+        ("bernoulli", (X[:25], X[25:]), "torch.cat"),
+        ("bernoulli", (X[0], X[1]), "torch.stack"),
+        ("bernoulli", X.split(20), "torch.cat"),
+        ("bernoulli", (X, range(49)), "one label for each row"),
+        ("gaussian", pl.DataFrame({"a": [1.0], "when": [datetime.date(2020, 1, 1)]}), "'when' holds datetime64"),
+        ("gaussian", pl.DataFrame({"a": [1.0], "wait": [datetime.timedelta(1)]}), "'wait' holds timedelta64"),
+        ("gaussian", pa.table({"a": [1.0, 2], "town": [None, "1.5"]}), "'town' holds text"),
         ("bernoulli", Listed(spoiled(math.nan)), "row 41 holds NaN.*missing=True"),
         ("gaussian", np.ma.masked_equal(spoiled(-99).numpy(), -99), "row 41 holds NaN"),
         ("gaussian", spoiled(math.inf), "infinite"),
@@ -204,6 +224,91 @@ def test_bad_data_is_refused_before_anything_changes(decoder, data, message, tmp
     with pytest.raises((ValueError, TypeError), match=message):
         fit(vae, data)
     assert same_weights(vae, before)
+
+
+def test_mistaken_calls_are_named():
+    frame, labels = pd.DataFrame(X.numpy()), np.arange(50) % 2
+    for call, message in [
+        (lambda: fit(tiny(), X, val=labels), r"fit\(\(x, y\)\)"),
+        (lambda: fit(tiny(classes=2), X, val=labels), r"fit\(\(x, y\)\)"),
+        (lambda: fit(tiny(), frame[:6], val=pd.Series(labels[:6])), r"fit\(\(x, y\)\)"),
+        (lambda: fit(tiny(decoder="gaussian", shape=1), X[:, 0] + 0.5, val=list(labels)), r"fit\(\(x, y\)\)"),
+        (lambda: fit(tiny(shape=frame.shape), frame), r"shape=\(6,\)"),
+        (lambda: tiny(shape=frame.shape).embed(frame[:9]), r"shape=\(6,\)"),
+        (lambda: tiny(shape=(1, 4, 5)).embed(tuple(rows(2, (1, 4, 5)))), "torch.stack"),
+        (lambda: tiny(classes=2).decoder(torch.zeros(2, 2), 1), r"torch.eye\(2\)"),
+        (lambda: tiny(classes=2).decoder(torch.zeros(2, 2), torch.tensor([0, 1])), r"torch.eye\(2\)"),
+        (lambda: tiny(classes=2).encoder(X, torch.ones(50, 1)), r"torch.eye\(2\)"),
+        (lambda: tiny().decoder(torch.zeros(2), torch.ones(1)), "not conditional"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize(
+    "names", [range(6), [(k, "a") for k in range(6)], pd.date_range("2020", periods=6), np.linspace(0, 1, 6)], ids=repr
+)
+def test_column_names_come_back_as_they_were(names, tmp_path):
+    holed = pd.DataFrame(spoiled(math.nan).numpy(), columns=names)
+    vae = tiny(missing=True)
+    fit(vae, holed)
+    vae = VAE.load(vae.save(tmp_path / "model"))
+    assert not holed.fillna(pd.DataFrame(vae.impute(holed).numpy(), holed.index, vae.columns)).isna().any(axis=None)
+
+
+@pytest.mark.parametrize("make", [pl.DataFrame, pa.table])
+def test_other_frames_are_matched_by_name(make):
+    columns = {name: [*values[:-1], None] for name, values in zip("abcdef", X.bool().T.tolist(), strict=True)}
+    vae = tiny(missing=True)
+    fit(vae, make(columns))
+    assert vae.columns == list("abcdef") and "columns=['a'" in repr(vae.schema)
+    assert torch.equal(
+        vae.embed(make(dict(reversed(columns.items())))), vae.embed(torch.cat([X[:-1], X[:1] * math.nan]))
+    )
+
+
+def test_a_label_that_training_never_saw_is_not_drawn(tmp_path):
+    vae, x = tiny(classes=4, shape=(1, 2, 3)), X.reshape(50, 1, 2, 3)
+    fit(vae, (x, 1 + torch.arange(50) % 2), run_dir=tmp_path)
+    vae = VAE.load(tmp_path / "model.safetensors")
+    for verb in (vae.sample, vae.generate):
+        with pytest.raises(ValueError, match="no training row had the label 3"):
+            verb(2, y=[1, 3])
+    fit(vae, (x, torch.full((50,), 3)))
+    assert vae.schema.unseen_labels == (0,) and len(vae.sample(3, y=[1, 2, 3])) == 3
+
+
+def test_a_column_without_values_is_not_invented(tmp_path):
+    frame = pd.DataFrame(spoiled(math.nan).numpy(), columns=list("abcdef")).assign(b=math.nan)
+    fit(tiny(decoder="gaussian", missing=True), frame, run_dir=tmp_path)
+    vae = VAE.load(tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="column 'b' had no value"):
+        filled = vae.impute(frame)
+    for result in (filled, vae.sample(9), vae.reconstruct(frame)):
+        assert (result.isnan() == (torch.arange(6) == 1)).all()
+    assert vae.impute(frame.assign(b=4.0))[:, 1].unique().tolist() == [4]
+
+
+def test_a_sorted_stream_that_cannot_be_shuffled_gets_a_word(monkeypatch):
+    monkeypatch.setattr("pyro_vae.data.rows.BLOCK", 6 * 300)
+    x = rows(2000)
+    with warnings.catch_warnings(action="error"):
+        fit(tiny(), Streamed(x), epochs=1)
+    with pytest.warns(UserWarning, match="seems sorted"):
+        fit(tiny(), Streamed(x[x.sum(1).argsort()]), epochs=1)
+
+
+def test_persistent_workers_start_once(tmp_path):
+    def note(worker):
+        with (tmp_path / "starts").open("a") as file:
+            file.write(".")
+
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("a local function needs fork")
+    options = {"num_workers": 1, "worker_init_fn": note, "multiprocessing_context": "fork"}
+    loader = td.DataLoader(Listed(X), 16, shuffle=True, persistent_workers=True, prefetch_factor=3, **options)
+    fit(tiny(), loader, val=0.2, epochs=3)
+    assert (tmp_path / "starts").read_text() == "." and Tracer(tiny()).open(loader).loader.prefetch_factor == 3
 
 
 def test_means_can_be_embedded_but_not_scored():

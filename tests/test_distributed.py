@@ -1,9 +1,13 @@
 """Two CPU processes on loopback."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import torchrun
+
+from pyro_vae.training import processes
 
 SCRIPT = """
 import json, os
@@ -62,3 +66,26 @@ def test_two_processes_train_one_model(tmp_path):
     assert all(first[key] == second[key] for key in ("losses", "history", "weights"))
     assert first["losses"] == pytest.approx(first["expected"], rel=0.05)
     assert (first["run_dir"], second["run_dir"]) == ("run", "None") and done.stderr.count("epoch 1/1") == 1
+
+
+SLOW = """
+import datetime, time
+from helpers import *
+torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=8))
+fit(tiny(), rows(), callbacks=lambda _, history: time.sleep(10 * (len(history) == 1)))
+print("done")
+"""
+
+
+def test_a_slow_callback_outlasts_the_groups_timeout(tmp_path):
+    (tmp_path / "train.py").write_text(SLOW)
+    assert torchrun("train.py", cwd=tmp_path).stdout.count("done") == 2
+
+
+@pytest.mark.parametrize(("present", "gpus", "expected"), [(0, 2, 1), (0, 1, 0), (2, 4, 2)])
+def test_each_process_takes_its_own_gpu(present, gpus, expected, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(processes, "first_tensor", lambda _: SimpleNamespace(device=torch.device("cuda", present)))
+    monkeypatch.setattr(torch, "empty", lambda _, device: SimpleNamespace(device=device))
+    assert processes.choose_device(None, None) == torch.device("cuda", expected)

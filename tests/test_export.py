@@ -75,10 +75,17 @@ class Special(OwnDecoder):
         ({}, "prior", "part must be"),
     ],
 )
-def test_what_cannot_be_exported_is_named(parts, part, message, tmp_path):
+def test_what_cannot_be_exported_is_named(parts, part, message, tmp_path, capfd):
     with pytest.raises(ValueError, match=message):
         export.onnx(tiny(**parts), tmp_path / "model.onnx", part)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and not capfd.readouterr().out
+
+
+def test_a_model_too_large_for_one_file_is_refused_at_once(tmp_path):
+    vae = tiny()
+    vae.decoder.register_buffer("huge", torch.zeros(1).expand(2**29))
+    with pytest.raises(ValueError, match=r"2\.00 GiB"):
+        export.onnx(vae, tmp_path / "model.onnx")
 
 
 def test_absent_packages_get_one_line(tmp_path, monkeypatch):

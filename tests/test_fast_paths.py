@@ -3,7 +3,9 @@
 import copy
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,8 +22,8 @@ from pyro_vae.data import Batch
 from pyro_vae.distributions import flows
 from pyro_vae.inference.tracer import Tracer
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
-from pyro_vae.runtime import CPU, first_tensor, running
-from pyro_vae.training import Request, plan
+from pyro_vae.runtime import CPU, exact_convolutions, first_tensor, running
+from pyro_vae.training import Request, optimizer, plan
 from pyro_vae.training.optimizer import AdamW
 from pyro_vae.training.processes import Processes
 from pyro_vae.training.step import Trainer
@@ -86,6 +88,52 @@ def test_replay_follows_what_a_callback_changes(monkeypatch):
     captured_and_plain(tiny(), rows(48), monkeypatch, callbacks=meddle)
     with pytest.raises(ValueError, match="a callback froze"):
         fit(tiny(), rows(), callbacks=lambda vae, _: vae.encoder.requires_grad_(False))
+
+
+class Tempered(Student):
+    capturable = True
+
+    def __init__(self, latent):
+        super().__init__(latent)
+        self.scalar, self.array, self.nested = np.float32(1), np.ones(1), SimpleNamespace(values=[1.0])
+
+    def forward(self):
+        scale = float(self.scalar * self.array[0] * self.nested.values[0]) * self.log_scale.exp()
+        return torch.distributions.Independent(torch.distributions.Normal(0.0, scale), 1)
+
+
+class Fading(nn.Module):
+    calls = 0
+
+    def forward(self, h):
+        self.calls += self.training
+        return h / (1 + self.calls)
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda vae: setattr(vae.prior, "scalar", np.float32(0.2)),
+        lambda vae: vae.prior.array.fill(0.2),
+        lambda vae: vae.prior.nested.values.insert(0, 0.2),
+        lambda vae: vae.decoder.net.register_forward_hook(lambda _, __, out: 3 * out),
+        lambda vae: vae.decoder.log_scale.register_hook(lambda grad: -9 * grad),
+        lambda vae: vae.decoder.net.layers.append(Fading()),
+        lambda vae: vae.decoder.net.layers.append(nn.ReLU()),
+        lambda vae: setattr(vae.decoder.net.layers[1], "forward", torch.tanh),
+    ],
+    ids=["scalar", "array", "nested", "hook", "weight hook", "stateful layer", "plain layer", "forward"],
+)
+def test_replay_misses_nothing_that_a_callback_does(meddle, monkeypatch):
+    once = lambda vae, history: len(history) == 1 and meddle(vae)  # noqa: E731
+    captured_and_plain(tiny(Tempered, decoder="gaussian"), rows(48), monkeypatch, callbacks=once)
+
+
+def test_a_module_swapped_into_a_built_in_part_runs_its_python(replays):
+    vae = tiny()
+    vae.encoder.net = nn.Sequential(vae.encoder.net, Fading())
+    fit(vae, rows(), batch_size=10)
+    assert vae.encoder.net[1].calls == 8 and not replays
 
 
 class Counting(priors.Normal):
@@ -163,6 +211,11 @@ def test_bernoulli_kernel():
     exact = -F.binary_cross_entropy_with_logits(logits.double(), x.double(), reduction="none")
     assert_close(ours, exact.float(), atol=2e-7, rtol=1e-6)
     assert_close(*(torch.autograd.grad(value.sum(), logits) for value in (ours, exact)))
+    point = (torch.randn(3).double().requires_grad_(), torch.rand(3).double().requires_grad_())
+    assert torch.autograd.gradcheck(
+        kernels.BernoulliLogProb.apply, point, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(kernels.BernoulliLogProb.apply, point)
 
 
 @torch.no_grad()
@@ -214,7 +267,12 @@ def test_a_full_posterior_scores_many_points_as_float64_does(size):
     assert ours < 3 * torchs + 1e-4
 
 
-def test_the_optimizer_equals_torchs_with_clipping_and_a_skip():
+@pytest.mark.parametrize("kernel_skips", [True, False], ids=["cpu", "as on mps"])
+def test_the_optimizer_equals_torchs_with_clipping_and_a_skip(kernel_skips, monkeypatch):
+    if not kernel_skips:
+        kernel = torch._fused_adamw_
+        monkeypatch.setattr(optimizer, "_kernel_can_skip", lambda _: False)
+        monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, grad_scale, found_inf, **k: kernel(*a, **k))
     vae = tiny()
     twin, chosen = copy.deepcopy(vae), make_plan(vae, rows(), epochs=10)
     grads = [torch.zeros_like(p) for p in vae.parameters()]
@@ -228,10 +286,27 @@ def test_the_optimizer_equals_torchs_with_clipping_and_a_skip():
         ours.schedule(step)
         ours(norm, norm.isfinite())
         for group in stock.param_groups:
-            group["lr"] = chosen.lr * chosen.rate(step)
+            group["lr"] = chosen.lr * (1 - step / 10)  # ten steps rise to the peak at once
         if norm.isfinite():
             stock.step()
     assert_close(vae.state_dict(), twin.state_dict())
+
+
+def test_the_schedule():
+    chosen = make_plan(tiny(), rows(), epochs=4000, warmup=8, beta=2.0)
+    assert [chosen.rate(step) for step in (0, 49, 200, 3000, 4000)] == pytest.approx([0.01, 0.5, 0.95, 0.25, 0])
+    assert [chosen.kl_weight(step) for step in (0, 3, 7, 99)] == [0.25, 1, 2, 2]
+
+
+def test_cudnn_flags_work_while_convolutions_are_exact():
+    cudnn = torch.backends.cudnn
+    state = lambda: (cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)  # noqa: E731
+    before = state()
+    with exact_convolutions():
+        assert state() == (False, "ieee", "ieee")
+        with cudnn.flags(enabled=False):
+            pass
+    assert state() == before
 
 
 def test_bf16_stays_inside_the_built_in_networks(digits, monkeypatch):

@@ -51,6 +51,7 @@ def test_shell_blocks(block, tmp_path):
         (["train_mnist.py", "--recipe=flow-prior", "--resume"], ["flow-prior/samples/0002.png"]),
         (["train_mnist.py", "--recipe=manifold", "--run-dir=runs"], ["explorer.html", "decoder.onnx", "manifold"]),
         (["train_mnist.py", "--prior=vamp", "--encoder=iaf", "--latent=3", "--epochs=1"], ["mnist/loss.png"]),
+        (["hierarchy.py"], ["hierarchy/samples.png"]),
         (["custom_prior.py"], ["student/latent.png"]),
         (
             ["compare_priors.py", "--seeds=2", "--samples=2", "--module", ROOT / "examples/custom_prior.py"],
@@ -60,7 +61,9 @@ def test_shell_blocks(block, tmp_path):
     ],
 )
 def test_examples(command, written, tmp_path):
-    run = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    # Windows encodes output that is redirected as cp1252.
+    run = "import runpy, sys; sys.stdout.reconfigure(encoding='cp1252', errors='strict'); "
+    run += "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
     python("-c", SHORTEN + run, ROOT / "examples" / command[0], *command[1:], cwd=tmp_path, gpu=True)
     assert all((tmp_path / "runs" / name).exists() for name in written)
 

@@ -9,7 +9,7 @@ from helpers import fit, repeatably, rows, shake, tiny
 from pyro.infer import RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
 from scipy import integrate, stats
 from torch import nn
-from torch.distributions import Independent, MultivariateNormal, Normal
+from torch.distributions import Independent, MultivariateNormal, Normal, kl_divergence
 from torch.testing import assert_close
 
 from pyro_vae import VAE
@@ -114,6 +114,26 @@ def test_reported_loss_is_the_unweighted_elbo(options):
     assert history.kl[0] == pytest.approx(report.kl, abs=0.1)
     assert fit(vae, x, epochs=3, batch_size=400, lr=0.01, **options).train_loss[-1] < history.train_loss[0] - 0.2
     assert not list(pyro.get_param_store().keys())
+
+
+@pytest.mark.parametrize(
+    "objective", ["elbo", Trace_ELBO(), TraceMeanField_ELBO()], ids=["ours", "stock", "mean field"]
+)
+def test_beta_weighs_the_kl_term_alone(objective):
+    vae, x = shake(tiny(net="mlp").initialize(rows()), 0.2), rows(1).repeat(40_000, 1)
+    q = vae.encoder(x)
+    loss = 4 * kl_divergence(q, vae.prior()) - vae.decoder(q.rsample()).log_prob(x)
+    expected, before = gradient(vae, loss.mean()), nn.utils.parameters_to_vector(vae.parameters())
+    fit(
+        vae,
+        x,
+        epochs=1,
+        batch_size=len(x),
+        beta=4.0,
+        objective=objective,
+        optimizer=lambda p: torch.optim.SGD(p, lr=1.0),
+    )
+    assert (before - nn.utils.parameters_to_vector(vae.parameters()) - expected).norm() < 0.03 * expected.norm()
 
 
 W, NOISE = torch.tensor([[1.0, 0.8], [0.5, 0.9], [-1.0, -0.6]]), 0.5

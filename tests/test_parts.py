@@ -18,8 +18,15 @@ def exercise(vae, x, path, y=None):
     before = copy.deepcopy(vae)
     assert torch.tensor(fit(vae, data).train_loss).isfinite().all()
     assert not same_weights(vae, before)
-    report = vae.evaluate(data, samples=3)
-    assert -1e6 < report.elbo <= report.log_likelihood
+    report = vae.evaluate(data, samples=200)
+    x_in, y_in, _ = vae.prepare(x, y)
+    with torch.no_grad():  # the ELBO by hand, from the parts
+        q = vae.run_encoder(x_in, y_in)
+        z = q((200,))
+        cells = vae.run_decoder(z, y_in).base_dist.log_prob(x.nan_to_num()) * ~x.isnan()
+        draws = cells.flatten(2).sum(2) + vae.prior().log_prob(z) - q.log_prob(z)
+    error = (draws.var(0).mean() / len(x) / 100).sqrt()
+    assert report.elbo == pytest.approx(draws.mean().item(), abs=6 * error.item())
     first = None if y is None else y[0]
     for result in (vae.generate(3, first), vae.sample(3, first), vae.reconstruct(data)[:3]):
         assert result.shape == (3, *vae.shape) and result.isfinite().all()
@@ -173,6 +180,7 @@ def test_registered_names_save_with_their_options(tmp_path, monkeypatch):
         ({"decoder": nn.Linear(2, 6), "shape": (6,)}, "must return a distribution"),
         ({"net": nn.Linear(2, 2)}, "net must be a name"),
         ({"net": "conv", "shape": (6,)}, "net='conv' needs"),
+        ({"shape": (32, 32, 3)}, r"channels-last: use shape=\(3, 32, 32\)"),
         ({"latent": 0}, "latent"),
         ({"shape": (0, 3)}, "shape"),
         ({"classes": 2, "context": 2}, "not both"),

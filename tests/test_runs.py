@@ -7,14 +7,18 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import make_dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, fit, python, repeatably, rows, same_weights, stop_at, tiny
 from kept_runs import RUNS
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from pyro_vae import VAE
+from pyro_vae.training import plan
 
 SHAPE = (1, 6, 6)
 KEPT = sorted(ROOT.glob("tests/saved/format-*/runs/*.json"))
@@ -135,6 +139,123 @@ def test_resuming_another_run_says_what_differs(prior, data, epochs, message, tm
     with pytest.raises(ValueError, match=message):
         fit(tiny(prior, shape=(2, 3)), data, epochs=epochs, run_dir=tmp_path, resume=True)
     assert contents(tmp_path) == before
+
+
+def changed(x, row):
+    x = x.clone()
+    x[row, 0] = 1 - x[row, 0]
+    return x
+
+
+X, Y = rows(3000), torch.arange(3000) % 3
+
+
+def weighted(weights):
+    return DataLoader(TensorDataset(X, Y), 500, sampler=WeightedRandomSampler(weights, 3000))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (((X, Y), None), ((changed(X, -1), Y), None)),
+        (((X, Y), None), ((X, Y.roll(1)), None)),
+        (((X, Y), None), ((X.flip(0), Y.flip(0)), None)),
+        (((X, Y), (X, Y)), ((X, Y), (changed(X, 999), Y))),
+        (((X, Y), 0.1), ((X, Y), (X[:300], Y[:300]))),
+        (
+            [DataLoader(list(zip(X, Y, strict=True)), 500), None],
+            [DataLoader(list(zip(1 - X, Y, strict=True)), 500), None],
+        ),
+        ((weighted(1.0 + Y), None), (weighted(3.0 - Y), None)),
+    ],
+    ids=["last row", "labels", "order", "val", "kind of val", "loader", "sampler"],
+)
+def test_other_data_is_never_resumed(first, second, tmp_path):
+    fit(tiny(classes=3), first[0], val=first[1], epochs=1, batch_size=500, run_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"cannot resume.*data"):
+        fit(tiny(classes=3), second[0], val=second[1], epochs=1, batch_size=500, run_dir=tmp_path, resume=True)
+
+
+def test_augmented_data_resumes_and_the_same_rows_in_another_container_do(tmp_path):
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index].numpy() + np.random.default_rng().normal(size=6)
+
+    for name, first, second in [("noisy", Noisy(X), Noisy(X)), ("same", X, X.double().numpy())]:
+        with pytest.raises(KeyboardInterrupt):
+            fit(tiny(decoder="gaussian"), first, val=0.1, run_dir=tmp_path / name, callbacks=stop_at(1))
+        assert len(fit(tiny(decoder="gaussian"), second, val=0.1, run_dir=tmp_path / name, resume=True)) == 2
+
+
+def test_a_format_1_run_refuses_other_data(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/saved/format-1/runs/table", tmp_path / "table")
+    vae, data, options = RUNS["table"][0]()
+    for other, changes in [(data + 1, {}), (data[:50], {}), (data, {"val": 0.2})]:
+        with pytest.raises(ValueError, match="cannot resume"):
+            vae.fit(other, run_dir=folder, resume=True, **options | changes)
+
+
+def test_a_run_keeps_its_plan_when_the_defaults_change(tmp_path, monkeypatch):
+    whole = repeatably(tiny)
+    repeatably(fit, whole, rows(200), epochs=4)
+    with pytest.raises(KeyboardInterrupt):
+        repeatably(fit, repeatably(tiny), rows(200), epochs=4, run_dir=tmp_path, callbacks=stop_at(2))
+    monkeypatch.setattr(plan, "SMALL", 0)  # another batch size, and so another rate
+    monkeypatch.setattr(plan, "Plan", make_dataclass("Plan", [("new", int, 0)], bases=(plan.Plan,), frozen=True))
+    fit(resumed := tiny(), rows(200), epochs=4, run_dir=tmp_path, resume=True)
+    assert same_weights(resumed, whole)
+
+
+def test_a_model_is_never_replaced(tmp_path, capsys):
+    fit(tiny(), rows(), val=0.2, patience=1, run_dir=tmp_path)
+    tiny().save(tmp_path / "model.safetensors")  # as after some fine-tuning
+    before = contents(tmp_path)
+    fit(tiny(), rows(), val=0.2, patience=1, run_dir=tmp_path, resume=True)
+    assert contents(tmp_path) == before and "had finished" in capsys.readouterr().err
+    before.pop(tmp_path / "resume.safetensors")
+    (tmp_path / "resume.safetensors").unlink()
+    with pytest.raises(FileExistsError, match=r"VAE\.load"):
+        fit(tiny(), rows(), run_dir=tmp_path, resume=True)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("held", ["metrics.csv", "model.safetensors", "loss.png", "config.json"])
+def test_a_file_that_is_open_elsewhere_stops_no_other(held, tmp_path, monkeypatch):
+    def replace(source, target, replace=Path.replace):
+        if target.name == held and target.exists():
+            raise PermissionError(errno.EACCES, "used by another process")
+        return replace(source, target)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(tiny(), rows(), epochs=3, run_dir=tmp_path, callbacks=stop_at(1))
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=held):
+        patch.setattr(Path, "replace", replace)
+        fit(vae := tiny(), rows(), epochs=3, run_dir=tmp_path, resume=True)
+    assert same_weights(VAE.load(tmp_path / "model.safetensors"), vae) == (held != "model.safetensors")
+    fit(again := tiny(), rows(), epochs=3, run_dir=tmp_path, resume=True)  # which catches up
+    assert same_weights(again, vae) and same_weights(VAE.load(tmp_path / "model.safetensors"), vae)
+    assert len((tmp_path / "metrics.csv").read_text().splitlines()) == 4
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_a_resumed_run_keeps_no_file_mapped(tmp_path):
+    options = {"val": 0.2, "patience": 9, "epochs": 3, "optimizer": torch.optim.Adam, "run_dir": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        fit(tiny(), rows(), callbacks=stop_at(1), **options)
+    maps = []
+    fit(tiny(), rows(), resume=True, callbacks=lambda *_: maps.append(Path("/proc/self/maps").read_text()), **options)
+    assert str(tmp_path) not in maps[0]
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_a_file_system_without_locks(code, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    for resume in (False, True):
+        assert fit(tiny(), rows(), run_dir=tmp_path, resume=resume).run_dir == tmp_path
 
 
 def test_only_its_own_leftovers_are_removed(tmp_path):

@@ -104,6 +104,21 @@ def test_dropout_and_batch_norm(count):
     assert vae.encoder.training and not vae.decoder.training
 
 
+@pytest.mark.parametrize("whole_backbone", [True, False])
+def test_a_frozen_batch_norm_keeps_its_statistics(whole_backbone):
+    vae = tiny(encoder=OwnEncoder(middle=[nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout())]))
+    backbone = vae.encoder.layers[1]
+    if whole_backbone:
+        vae.eval()
+        backbone.requires_grad_(False)
+    else:
+        backbone[1].eval()
+    modes = set()
+    backbone[2].register_forward_hook(lambda layer, _, out: modes.update([layer.training] * out.requires_grad))
+    fit(vae, rows())
+    assert backbone[1].running_mean.abs().max() == 0 and modes == {not whole_backbone}
+
+
 def test_frozen_weights_stay_and_a_users_part_gets_no_decay():
     vae = tiny(Student)
     vae.prior.unused = nn.Parameter(torch.ones(2, 2))
@@ -132,9 +147,14 @@ def test_divergence(optimizer):
         history = fit(rare, rows(), batch_size=10, epochs=3, optimizer=optimizer)
     assert history.skipped == [1, 1, 0] and all(map(math.isfinite, history.train_loss))
     persistent = tiny(encoder=Poisoned(range(5, 999)))
-    with pytest.raises(FloatingPointError, match=r"epoch 6.*lower lr"):
+    with pytest.raises(FloatingPointError, match=r"epoch 6.*first bad step was number 5 .*lower lr"):
         fit(persistent, rows(), batch_size=10, epochs=30, optimizer=optimizer)
     assert all(t.isfinite().all() for vae in (rare, persistent) for t in vae.state_dict().values())
+
+
+def test_scattered_bad_steps_name_the_first():
+    with pytest.raises(FloatingPointError, match="first bad step was number 43 "):
+        fit(tiny(encoder=Poisoned([*range(43, 80, 2), 44])), rows(80), batch_size=2)
 
 
 def test_a_collapsed_posterior_is_reported():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pyro import poutine
 from torch import Size, nn
 from torch.distributions import Distribution
 
@@ -97,7 +98,7 @@ def check(parts: dict[str, nn.Module], latent: int, schema: Schema) -> None:
             )
         return found
 
-    with running(model), seeded(0, z.device):
+    with running(model), seeded(0, z.device), poutine.block():  # a part may have sites
         with _blaming("decoder", setting):
             likelihood = expect("decoder", call(decoder, z, y, z.dtype), (rows,), schema.shape)
         x = z.new_ones(rows, *schema.shape)

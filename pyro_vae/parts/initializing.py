@@ -61,11 +61,14 @@ def initialize(part: nn.Module, sample: Batch, dtype: torch.dtype) -> None:
     set_rows_seen(part, len(sample.x))
 
 
-def check_scales(part: nn.Module, sample: Batch, schema: Schema) -> None:
-    """Raise an error if a built-in part's scales were set from data too unlike these rows."""
+def check_scales(part: nn.Module, sample: Batch, schema: Schema, *, same_x: bool) -> None:
+    """Raise an error if a built-in part's scales were set from data too unlike these rows.
+
+    With `same_x`, an earlier fit has had this x, so an outlier in today's sample of it proves nothing.
+    """
     if not isinstance(part, NetworkPart):
         return
-    if columns := part.misfits(sample.x):
+    if not same_x and (columns := part.misfits(sample.x)):
         what = schema.name(columns[0]) if len(schema.shape) == 1 else f"channel {columns[0]}"
     elif schema.context and part.context is not None and sample.y is not None and part.context.misfits(sample.y):
         what = "the context y"

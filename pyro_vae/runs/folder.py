@@ -104,7 +104,7 @@ def _has_locks(folder: Path) -> bool:
     return lock is not None
 
 
-def write_config(folder: Path, run_dir: PathLike, config: dict[str, Any]) -> None:
-    series = _config(folder).get("series", Path(run_dir).expanduser().resolve().name)
+def write_config(run_dir: PathLike, config: dict[str, Any], path: Path) -> None:
+    series = _config(path.parent).get("series", Path(run_dir).expanduser().resolve().name)
     text = json.dumps({"pyro_vae": files.FORMAT, "series": series, **config}, indent=2)
-    files.write(folder / CONFIG, f"{text}\n".encode())
+    files.write(path, f"{text}\n".encode())

@@ -23,6 +23,8 @@ from ..training.processes import Processes
 from . import checkpoint, folder, saving
 from .pictures import Drawing, Pictures
 
+Writers = dict[str, Callable[[Path], Any]]  #: how to write each file, by its name
+
 
 class RunFolder:
     """The `run_dir` of one call of `fit`. Only the leading process has a `path`, and writes."""
@@ -73,8 +75,8 @@ class RunFolder:
         if self.saved:
             checkpoint.compare({"optimizer": self.saved["config"]["optimizer"]}, self.config)
             self.finished = self.saved["finished"]
-        if self.path is not None and not self.finished:
-            folder.write_config(self.path, self.run_dir, self.config)
+        elif self.path is not None:
+            folder.write_config(self.run_dir, self.config, self.path / folder.CONFIG)
 
     def before_run(self, loop: Loop) -> None:
         resumed, self.saved = self.saved is not None, None
@@ -89,7 +91,8 @@ class RunFolder:
             examples = loop.sample if loop.val is None else loop.val.sample(max(64, loop.val.block // 64))
         self.pictures = Pictures(loop.model, loop.sample, examples)
         if resumed and not self.finished:  # it may have been killed between its checkpoint and its other files
-            self._write(loop, self._results(loop) | self._drawn(loop, self.pictures.sheets(len(loop.history))))
+            config: Writers = {folder.CONFIG: partial(folder.write_config, self.run_dir, self.config)}
+            self._write(loop, config | self._results(loop) | self._drawn(loop, self.pictures.sheets(len(loop.history))))
 
     def after_epoch(self, loop: Loop) -> None:
         if self.path is None:
@@ -111,21 +114,21 @@ class RunFolder:
         elif self._write(loop, writers):
             self._write(loop, self._checkpoint(loop, finished=True))
 
-    def _checkpoint(self, loop: Loop, finished: bool) -> dict[str, Callable[[Path], Any]]:
+    def _checkpoint(self, loop: Loop, finished: bool) -> Writers:
         state = loop.get_state() | {"config": self.config, "finished": finished}
         return {folder.CHECKPOINT: partial(checkpoint.save, state)}
 
-    def _results(self, loop: Loop) -> dict[str, Callable[[Path], Any]]:
+    def _results(self, loop: Loop) -> Writers:
         return {folder.MODEL: partial(saving.save, loop.model), folder.METRICS: partial(_write_metrics, loop.history)}
 
-    def _drawn(self, loop: Loop, drawings: dict[str, Drawing]) -> dict[str, Callable[[Path], Any]]:
+    def _drawn(self, loop: Loop, drawings: dict[str, Drawing]) -> Writers:
         def draw(drawing: Drawing, path: Path) -> None:
             with seeded(0, loop.device):  # the same noise at every epoch
                 drawing().save(path)
 
         return {name: partial(draw, drawing) for name, drawing in drawings.items()}
 
-    def _write(self, loop: Loop, writers: dict[str, Callable[[Path], Any]]) -> bool:
+    def _write(self, loop: Loop, writers: Writers) -> bool:
         """Write each file that can be. A full disk, or a file that is open elsewhere, is no reason to lose the rest."""
         assert self.path is not None
         errors = []

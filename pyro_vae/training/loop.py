@@ -76,8 +76,8 @@ class Loop:
         trained = {kind: part for kind, part in model.parts.items() if self.plan.only in (None, kind)}
         due = [kind for kind, part in trained.items() if initializing.is_due(part, len(self.rows))]
         for kind, part in model.parts.items():
-            if kind not in due and initializing.rows_seen(part) and identity not in model.untrained_rows:
-                initializing.check_scales(part, self.sample, self.rows.schema)
+            if kind not in due and initializing.rows_seen(part):
+                initializing.check_scales(part, self.sample, self.rows.schema, same_x=identity in model.untrained_rows)
         with seeded(self.seed, self.device):
             if seems_sorted(self.rows, self.sample):
                 warnings.warn(
