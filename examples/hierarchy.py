@@ -7,7 +7,7 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from pyro_vae import VAE, datasets, nets, plot
-from pyro_vae.distributions import bound, to_pyro
+from pyro_vae.distributions import bound
 
 
 def normal(outputs: Tensor) -> dist.Distribution:
@@ -29,7 +29,7 @@ class TwoLevelVAE(VAE):
     def model(self, x=None, y=None, *, n=1):
         x, y, n = self.prepare(x, y, n)
         with pyro.plate("batch", n):
-            top = pyro.sample("top", to_pyro(self.prior()))
+            top = pyro.sample("top", self.run_prior(y))
             z = pyro.sample("z", normal(self.down(top)))
             return pyro.sample("x", self.run_decoder(z, y), obs=x)
 

@@ -6,6 +6,7 @@ from torch.distributions import Distribution as _Distribution
 _validating = _Distribution._validate_args
 
 from . import datasets, export, plot, testing  # noqa: E402
+from .comparison import Comparison, compare  # noqa: E402
 from .inference.report import Report  # noqa: E402
 from .registry import register_decoder, register_encoder, register_net, register_prior  # noqa: E402
 from .training import History  # noqa: E402
@@ -16,8 +17,10 @@ _Distribution.set_default_validate_args(_validating)
 __version__ = "0.1.0"
 __all__ = [
     "VAE",
+    "Comparison",
     "History",
     "Report",
+    "compare",
     "datasets",
     "export",
     "plot",

@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
 from .data import Batch, Schema
+from .data.labels import Name
 from .distributions import to_pyro
+from .distributions.adapter import Adapter
 from .parts import building, contract, initializing, python_state
 from .parts.config import Config, describe_call
 from .parts.sites import OwnSites, SiteParameters
@@ -20,7 +22,7 @@ from .registry import Spec
 from .runtime import first_tensor, uses_param_store
 
 #: The methods that state the model.
-STATEMENT = ("model", "guide", "prepare", "run_encoder", "run_decoder")
+STATEMENT = ("model", "guide", "prepare", "run_prior", "run_encoder", "run_decoder")
 
 
 def _with_own_sites(method: Callable) -> Callable:
@@ -60,18 +62,26 @@ class Model(nn.Module):
         shape: int | tuple[int, ...] = (1, 28, 28),
         latent: int | None = None,
         net: Spec | None = None,
-        classes: int = 0,
+        classes: int | Sequence[Name] = 0,
         context: int = 0,
+        conditioned: Sequence[str] = contract.CONDITIONED,
         missing: bool = False,
     ):
         super().__init__()
-        specs = {"prior": prior, "encoder": encoder, "decoder": decoder, "net": net, "latent": latent}
+        specs = {
+            "prior": prior,
+            "encoder": encoder,
+            "decoder": decoder,
+            "net": net,
+            "latent": latent,
+            "conditioned": conditioned,
+        }
         settings = {"shape": shape, "classes": classes, "context": context, "missing": missing}
         # `load` hands these past a subclass's `__init__`, which need not take them.
         saved = vars(self).pop("_saved_arguments", {})
         self.schema = Schema.checked(**{key: saved.get(key, value) for key, value in settings.items()}, new=not saved)
-        built, described = building.build({key: saved.get(key, value) for key, value in specs.items()}, self.schema)
-        self.config = Config(**described, constructor=vars(self).pop("_constructor", None))
+        built, config = building.build({key: saved.get(key, value) for key, value in specs.items()}, self.schema)
+        self.config = replace(config, constructor=vars(self).pop("_constructor", None))
         self.prior, self.encoder, self.decoder = built["prior"], built["encoder"], built["decoder"]
         self.site_parameters = SiteParameters()
         self.shape, self.latent = self.schema.shape, self.config.latent
@@ -88,7 +98,7 @@ class Model(nn.Module):
         """
         x, y, n = self.prepare(x, y, n)
         with pyro.plate("batch", n, dim=-1):
-            z = pyro.sample("z", to_pyro(self.prior()))
+            z = pyro.sample("z", self.run_prior(y))
             x = None if x is None else contract.cast(self.decoder, x, first_tensor(self).dtype)
             return pyro.sample("x", self.run_decoder(z, y), obs=x)
 
@@ -97,7 +107,7 @@ class Model(nn.Module):
         """q(z|x), with the site `z` in the plate `batch`. With `x=None` it is the prior."""
         x, y, n = self.prepare(x, y, n)
         with pyro.plate("batch", n, dim=-1):
-            return pyro.sample("z", to_pyro(self.prior(), remember=True) if x is None else self.run_encoder(x, y))
+            return pyro.sample("z", self.run_prior(y) if x is None else self.run_encoder(x, y))
 
     def prepare(self, x: Tensor | None, y: Any, n: int = 1) -> tuple[Tensor | None, Tensor | None, int]:
         """The arguments of `model` and `guide` as the parts take them, with labels one-hot, and the number of rows."""
@@ -112,14 +122,26 @@ class Model(nn.Module):
             y = schema.one_hot(Batch(y).to(anchor.device).x, anchor.dtype)
         return x, y, y.shape[0]
 
+    def run_prior(self, y: Tensor | None = None) -> Any:
+        """The prior's distribution, ready for `pyro.sample`. The part gets `y` only if it is conditioned."""
+        y, dtype = self._y_for("prior", y), first_tensor(self).dtype
+        distribution, loss = contract.call_prior(self.prior, y, dtype), contract.own_loss(self.prior, y, dtype)
+        return to_pyro(distribution) if loss is None else Adapter(distribution, loss=loss)
+
     def run_encoder(self, x: Tensor, y: Tensor | None = None) -> Any:
-        """The encoder's distribution, ready for `pyro.sample`. `x` and `y` are as `prepare` gives them."""
-        return to_pyro(contract.call(self.encoder, x, y, first_tensor(self).dtype), remember=True)
+        """The same for the encoder. `x` and `y` are as `prepare` gives them."""
+        return to_pyro(
+            contract.call(self.encoder, x, self._y_for("encoder", y), first_tensor(self).dtype), remember=True
+        )
 
     def run_decoder(self, z: Tensor, y: Tensor | None = None) -> Any:
-        """The decoder's distribution, ready for `pyro.sample`."""
+        """The same for the decoder."""
+        y = self._y_for("decoder", y)
         y = None if y is None else y.expand(*z.shape[:-1], -1)
         return to_pyro(contract.call(self.decoder, z, y, first_tensor(self).dtype))
+
+    def _y_for(self, kind: str, y: Tensor | None) -> Tensor | None:
+        return y if kind in self.config.conditioned else None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

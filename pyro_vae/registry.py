@@ -61,9 +61,12 @@ class Registry(dict[str, Factory]):
 
 
 class Recipe:
-    """A part as the user gave it, with every option resolved. Calling it builds the part."""
+    """A part as the user gave it, with every option resolved. Calling it builds the part.
 
-    def __init__(self, registry: Registry, spec: Any, shape: tuple[int, ...]):
+    The keywords that are `withheld` are not offered, so a factory's own defaults hold for them.
+    """
+
+    def __init__(self, registry: Registry, spec: Any, shape: tuple[int, ...], withheld: tuple[str, ...] = ()):
         self.kind = registry.kind
         pair = isinstance(spec, (tuple, list)) and len(spec) == 2 and isinstance(spec[1], Mapping)
         source, given = spec if pair else (spec, {})
@@ -79,26 +82,29 @@ class Recipe:
         self.wants: list[str] = []
         self.options: dict[str, Any] = {}
         if not isinstance(source, nn.Module):
-            self._resolve(registry, given, shape)
+            self._resolve(registry, given, shape, withheld)
 
-    def _resolve(self, registry: Registry, given: Mapping[str, Any], shape: tuple[int, ...]) -> None:
+    def _resolve(
+        self, registry: Registry, given: Mapping[str, Any], shape: tuple[int, ...], withheld: tuple[str, ...]
+    ) -> None:
+        offered = set(registry.offered) - set(withheld)
         parameters = list(inspect.signature(self.source).parameters.values())
         named = [
             parameter
             for parameter in parameters[registry.positional :]
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         ]
-        self.wants = [parameter.name for parameter in named if parameter.name in registry.offered]
+        self.wants = [parameter.name for parameter in named if parameter.name in offered]
         known = {parameter.name: parameter.default for parameter in named if parameter.name not in self.wants}
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         for option in given:
             if option not in known and (not open_ended or option in self.wants):
                 raise ValueError(
                     f"unknown option {option!r} for {self.kind} {self.label!r}: "
-                    f"its options are {', '.join(known) or 'none'}"
+                    f"its options are {', '.join(name for name in known if name not in withheld) or 'none'}"
                 )
         suited = self.source.defaults(shape) if hasattr(self.source, "defaults") else {}
-        defaults = {option: value for option, value in known.items() if is_plain(value)}
+        defaults = {option: value for option, value in known.items() if is_plain(value) and option not in withheld}
         self.options = {**defaults, **suited, **given}
 
     def __call__(self, *arguments: Any, **offers: Any) -> nn.Module:
@@ -120,7 +126,7 @@ class Recipe:
         return {"given": self.label}
 
 
-PRIORS = Registry("prior", 1, ("shape", "encoder"))
+PRIORS = Registry("prior", 1, ("shape", "encoder", "context"))
 ENCODERS = Registry("encoder", 2, ("net", "context", "missing"))
 DECODERS = Registry("decoder", 2, ("net", "context", "missing"))
 NETS = Registry("net", 2)

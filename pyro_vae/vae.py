@@ -23,6 +23,7 @@ from .runs import saving
 from .runs.recorder import RunFolder
 from .runtime import first_tensor, turn
 from .training import History, Request, Trainer, launch, learning
+from .training.plan import Curve
 
 
 class VAE(Model):
@@ -32,7 +33,7 @@ class VAE(Model):
     `model`, `guide` or both in a subclass: every verb follows them.
 
     Args:
-        prior: p(z): `normal`, `maf`, `nsf`, `mixture` or `vamp`.
+        prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp` or `flow_matching`.
         encoder: q(z|x): `diagonal`, `full` or `iaf`.
         decoder: p(x|z): `bernoulli`, `continuous_bernoulli`, `gaussian`, `categorical`, `poisson` or
             `negative_binomial`.
@@ -40,8 +41,9 @@ class VAE(Model):
         latent: The size of z. By default that of a given module, or else 32 or the size of a row if less.
         net: The network inside built-in encoders and decoders: `resmlp`, `mlp` or `conv`. By default
             `conv` for images of more than 2,048 cells, and `resmlp` otherwise.
-        classes: The number of labels, for a model conditioned on a label `y`.
+        classes: The number of labels, or their names, for a model conditioned on a label `y`.
         context: The width of `y`, for a model conditioned on a real vector.
+        conditioned: Which of `"prior"`, `"encoder"` and `"decoder"` see `y`.
         missing: Leave NaN cells out of the likelihood.
 
     Example:
@@ -66,10 +68,11 @@ class VAE(Model):
         *,
         epochs: int | None = None,
         batch_size: int | None = None,
-        lr: float | None = None,
+        lr: float | Curve | None = None,
         optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
         objective: Any = "elbo",
-        beta: float = 1.0,
+        beta: float | Curve = 1.0,
+        free_bits: float = 0.0,
         warmup: float | None = None,
         patience: int | None = None,
         only: str | None = None,
@@ -87,11 +90,13 @@ class VAE(Model):
             val: Held-out data, or the fraction of `data` to set aside at random.
             epochs: The number of passes over the data.
             batch_size: The rows in a step, over all processes.
-            lr: The peak learning rate of the default optimizer, AdamW.
+            lr: The peak learning rate of the default optimizer, AdamW. Or the rate itself, as a function of the
+                fraction of the run that is done.
             optimizer: A function from parameters to a torch optimizer. It is used as given, with no
                 schedule, clipping or automatic warm-up.
             objective: `"elbo"`, `("iwae", {"samples": k})` or a Pyro ELBO instance.
-            beta: The weight of the KL term. Reported losses stay unweighted.
+            beta: The weight of the KL term, or such a function. Reported losses stay unweighted.
+            free_bits: The nats of KL that each latent may use at no cost (Kingma and others, 2016).
             warmup: The number of epochs over which that weight rises from zero.
             patience: Stop after this many epochs with no better loss on `val`, and keep the best weights.
             only: `"prior"` trains just the prior, from posteriors computed once.
@@ -103,7 +108,9 @@ class VAE(Model):
             callbacks: Functions called as `callback(vae, history)` after each epoch.
             progress: Show a progress bar.
         """
-        request = Request(epochs, batch_size, lr, optimizer, objective, beta, warmup, patience, only, precision)
+        request = Request(
+            epochs, batch_size, lr, optimizer, objective, beta, warmup, patience, only, precision, free_bits
+        )
         if resume and run_dir is None:
             raise ValueError("resume=True needs the run_dir to resume")
         folder = None if run_dir is None else RunFolder(run_dir, resume)
@@ -117,10 +124,11 @@ class VAE(Model):
         *,
         epochs: int | None = None,
         batch_size: int | None = None,
-        lr: float | None = None,
+        lr: float | Curve | None = None,
         optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
         objective: Any = "elbo",
-        beta: float = 1.0,
+        beta: float | Curve = 1.0,
+        free_bits: float = 0.0,
         warmup: float = 0.0,
         device: str | torch.device | None = None,
         precision: str = "auto",
@@ -131,7 +139,16 @@ class VAE(Model):
         many passes through `data`; without, it stays constant.
         """
         request = Request(
-            epochs, batch_size, lr, optimizer, objective, beta, warmup, precision=precision, own_loop=True
+            epochs,
+            batch_size,
+            lr,
+            optimizer,
+            objective,
+            beta,
+            warmup,
+            precision=precision,
+            free_bits=free_bits,
+            own_loop=True,
         )
         return launch.make_trainer(self, data, request, device)
 
@@ -151,12 +168,20 @@ class VAE(Model):
         return verbs.log_prob(self, data, samples)
 
     def embed(self, data: Any) -> Tensor:
-        """The posterior mean of each row. With several latent sites, their means side by side."""
+        """The posterior mean of each row, moved onto its support. Several latent sites lie side by side."""
         return verbs.embed(self, data)
 
     def reconstruct(self, data: Any, sample: bool = False) -> Tensor:
         """The decoder's mean at each row's embedding or, with `sample`, at a posterior draw."""
         return verbs.reconstruct(self, data, sample)
+
+    def decode(self, z: Any, y: Any = None) -> Tensor:
+        """The decoder's mean at latents that are laid out as `embed` gives them."""
+        return verbs.decode_given(self, z, y)
+
+    def clusters(self, data: Any) -> Tensor:
+        """Each row's probabilities over the components of a mixture prior, at its embedding."""
+        return verbs.clusters(self, data)
 
     def generate(self, n: int, y: Any = None) -> Tensor:
         """The decoder's mean at `n` draws from the prior. `y` is one label or context, or one for each."""
@@ -169,7 +194,7 @@ class VAE(Model):
         return verbs.decode(self, n, verbs.chosen_y(self, y, n), sample=True)
 
     def interpolate(self, a: Any, b: Any, steps: int = 10) -> Tensor:
-        """The decoder's mean at `steps` points on the line between two examples' embeddings."""
+        """The decoder's mean at `steps` points on the shortest way between two examples' embeddings."""
         return verbs.interpolate(self, a, b, steps)
 
     def impute(self, data: Any, samples: int = 100) -> Tensor:
@@ -183,10 +208,12 @@ class VAE(Model):
         with turn:
             twin = copy.deepcopy(self)
         with allowance():
-            module, described = building.build_prior(prior, self.latent, self.schema, twin.encoder)
+            module, described = building.build_prior(
+                prior, self.latent, self.schema, self.config.conditioned, twin.encoder
+            )
         twin.prior = initializing.adopt(module.to(first_tensor(self)).train(self.training))
         twin.config, twin.history = replace(self.config, prior=described), History()
-        building.check(twin.parts, self.latent, self.schema)
+        building.check(twin.parts, twin.config, self.schema)
         return twin
 
     def param(self, name: str) -> Tensor:
@@ -212,6 +239,7 @@ class VAE(Model):
 
     def __repr__(self) -> str:
         arguments = saving.describe(self)["arguments"]
+        arguments["conditioned"] = self.schema.y_width and arguments["conditioned"]
         settings = [f"{key}={value}" for key, value in arguments.items() if value and key not in saving.PLUGS]
         lines = [f"{type(self).__name__}({', '.join(settings)})"]
         for kind in saving.PLUGS:

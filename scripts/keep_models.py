@@ -22,6 +22,12 @@ MODELS = [
     ("mixture", "diagonal", "categorical", "resmlp", {}),
     ("vamp", "diagonal", "poisson", "mlp", {"classes": 3}),
     ("maf", "iaf", "negative_binomial", "mlp", {"latent": 1}),
+    ("mixture", "diagonal", "bernoulli", "mlp", {}),
+    ("flow_matching", "diagonal", "gaussian", "mlp", {}),
+    ("flow_matching", "full", "bernoulli", "mlp", {"classes": ["a", "b", "c"], "conditioned": ("prior", "encoder")}),
+    ("normal", "iaf", "bernoulli", "mlp", {"context": 2, "conditioned": ("prior", "encoder", "decoder")}),
+    ("mixture", "full", "poisson", "mlp", {"classes": 3, "conditioned": ("prior",)}),
+    ("maf", "diagonal", "bernoulli", "mlp", {"classes": 3, "conditioned": ("prior", "decoder")}),
 ]
 
 for *parts, settings in MODELS:

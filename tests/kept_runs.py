@@ -26,4 +26,13 @@ def loader():
     return vae, DataLoader(pairs, 16, shuffle=True), options
 
 
-RUNS = {"table": (table, 400), "loader": (loader, 4)}  # each call, and the epoch after which it was stopped
+def mixture():
+    """A part whose default has changed since."""
+    return VAE(("mixture", {"components": 3}), shape=40, latent=2, net=NET), BITS.repeat(1, 10), {"epochs": 8}
+
+
+RUNS = {
+    "mixture": (mixture, 4),
+    "table": (table, 400),
+    "loader": (loader, 4),
+}  # each call, and the epoch after which it was stopped

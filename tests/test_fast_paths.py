@@ -26,6 +26,7 @@ from pyro_vae.runtime import CPU, exact_convolutions, first_tensor, running
 from pyro_vae.training import Request, optimizer, plan
 from pyro_vae.training.optimizer import AdamW
 from pyro_vae.training.processes import Processes
+from pyro_vae.training.schedule import Schedule
 from pyro_vae.training.step import Trainer
 
 
@@ -283,7 +284,7 @@ def test_the_optimizer_equals_torchs_with_clipping_and_a_skip(kernel_skips, monk
         for grad, parameter in zip(grads, twin.parameters(), strict=True):
             parameter.grad = grad.normal_().mul_(size).clone()
         norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), chosen.clip)
-        ours.schedule(step)
+        ours.set_lr(Schedule(chosen, Request()).lr(step))
         ours(norm, norm.isfinite())
         for group in stock.param_groups:
             group["lr"] = chosen.lr * (1 - step / 10)  # ten steps rise to the peak at once
@@ -293,8 +294,9 @@ def test_the_optimizer_equals_torchs_with_clipping_and_a_skip(kernel_skips, monk
 
 
 def test_the_schedule():
-    chosen = make_plan(tiny(), rows(), epochs=4000, warmup=8, beta=2.0)
-    assert [chosen.rate(step) for step in (0, 49, 200, 3000, 4000)] == pytest.approx([0.01, 0.5, 0.95, 0.25, 0])
+    options = {"epochs": 4000, "warmup": 8, "beta": 2.0, "lr": 1.0}
+    chosen = Schedule(make_plan(tiny(), rows(), **options), Request(**options))
+    assert [chosen.lr(step) for step in (0, 49, 200, 3000, 4000)] == pytest.approx([0.01, 0.5, 0.95, 0.25, 0])
     assert [chosen.kl_weight(step) for step in (0, 3, 7, 99)] == [0.25, 1, 2, 2]
 
 

@@ -52,6 +52,7 @@ def test_shell_blocks(block, tmp_path):
         (["train_mnist.py", "--recipe=manifold", "--run-dir=runs"], ["explorer.html", "decoder.onnx", "manifold"]),
         (["train_mnist.py", "--prior=vamp", "--encoder=iaf", "--latent=3", "--epochs=1"], ["mnist/loss.png"]),
         (["hierarchy.py"], ["hierarchy/samples.png"]),
+        (["sphere.py"], ["sphere/walk.png"]),
         (["custom_prior.py"], ["student/latent.png"]),
         (
             ["compare_priors.py", "--seeds=2", "--samples=2", "--module", ROOT / "examples/custom_prior.py"],

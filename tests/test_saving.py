@@ -18,12 +18,13 @@ KEPT = sorted((Path(__file__).parent / "saved").glob("format-*/*.safetensors"))
 
 def outputs(vae, x, y, z):
     """What a model must give for good. None of it needs a random draw."""
-    context = () if y is None else (torch.eye(vae.classes)[y] if vae.classes else y,)
+    vector = None if y is None else torch.eye(vae.classes)[y] if vae.classes else y
+    context = {kind: [vector] * (y is not None and kind in vae.config.conditioned) for kind in vae.parts}
     with torch.no_grad():
         return {
-            "prior": vae.prior().log_prob(z),
-            "encoder": vae.encoder(x, *context).log_prob(z),
-            "decoder": vae.decoder(z, *context).log_prob(x.nan_to_num()),
+            "prior": vae.prior(*context["prior"]).log_prob(z),
+            "encoder": vae.encoder(x, *context["encoder"]).log_prob(z),
+            "decoder": vae.decoder(z, *context["decoder"]).log_prob(x.nan_to_num()),
             "embed": vae.embed((x, y)),
             "reconstruct": vae.reconstruct((x, y)),
         }

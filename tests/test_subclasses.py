@@ -279,13 +279,12 @@ def test_discrete_latents_through_the_verbs():
     fit(vae, x, epochs=40, lr=0.05)
     with torch.no_grad():
         log_p, log_q = vae.tables(x)
-        probabilities = torch.cat([vae.q(x)[:, :3].softmax(1), vae.q(x)[:, 3:].sigmoid()], 1)
-        modes = vae.likelihood(probabilities[:, :3].argmax(1), probabilities[:, 3].round()).mean
+        cluster, flag = vae.q(x)[:, :3].argmax(1), (vae.q(x)[:, 3] > 0).float()
     assert_close(vae.log_prob(x[:9], 20_000), log_p.logsumexp(0)[:9], atol=0.1, rtol=0)
     elbo = float((log_q.exp() * (log_p - log_q)).sum(0).mean())
     assert vae.evaluate(x, 500).elbo == pytest.approx(elbo, abs=0.02) and elbo > -3.7  # independent cells: −4.16
-    assert_close(vae.embed(x), probabilities)
-    assert_close(vae.reconstruct(x), modes)
+    assert_close(vae.embed(x), torch.stack([cluster, flag], 1))
+    assert_close(vae.reconstruct(x), vae.likelihood(cluster, flag).mean)
 
 
 @pytest.mark.parametrize("make", [lambda: TwoLevelVAE(8, **SMALL), Clusters], ids=["hierarchy", "discrete"])

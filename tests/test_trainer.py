@@ -47,7 +47,7 @@ def test_steps_past_the_schedules_end_are_refused():
     trainer = tiny().trainer(rows(), epochs=2)
     for _ in range(2):
         trainer.step(rows())
-    with pytest.raises(ValueError, match="learning rate is zero"):
+    with pytest.raises(ValueError, match="so is the schedule"):
         trainer.step(rows())
 
 

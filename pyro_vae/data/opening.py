@@ -7,10 +7,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from ..datasets import DynamicImages
+from ..runtime import seeded
 from .containers import as_array, take
 from .loaders import Items, Stream
 from .rows import Arrays, Rows
-from .schema import Schema
+from .schema import Batch, Schema
 
 
 def open_rows(data: Any, schema: Schema) -> Rows:
@@ -33,6 +34,8 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         rows = Arrays(schema, x, y, redraw=isinstance(source, DynamicImages))
         rows.index = rows.index[index]
         return rows
+    if isinstance(data, Batch):
+        return Arrays(schema, data.x, data.y, ready=True)
     if not isinstance(data, (tuple, list)) or not data or not hasattr(data[0], "shape"):
         return Arrays(schema, data)
     shapes = [_shape(item) for item in data[:3]]
@@ -49,6 +52,18 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         "a pair (x, y) with one label for each row. Join pieces of data into one array first, with pandas.concat, "
         "torch.cat or torch.stack"
     )
+
+
+def row_shape(data: Any) -> tuple[int, ...]:
+    """The shape of one row, read from data that has several."""
+    batched = isinstance(data, DataLoader) and data.batch_sampler is not None
+    if isinstance(data, (DataLoader, Dataset)):
+        with seeded(0):
+            item = next(iter(data)) if isinstance(data, (DataLoader, IterableDataset)) else data[0]
+        x = item[0] if isinstance(item, (tuple, list)) else item
+        return tuple(as_array(x).shape[batched:]) or (1,)
+    is_pair = isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape")
+    return tuple(as_array(data[0] if is_pair else data).shape[1:]) or (1,)
 
 
 def looks_like_y(val: Any, rows: Rows) -> bool:

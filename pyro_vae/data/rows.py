@@ -147,14 +147,17 @@ class Indexed(Rows):
 
 
 class Arrays(Indexed):
-    """Rows of an array `x` and perhaps an array `y`. With `redraw`, `x` holds the probabilities of bits."""
+    """Rows of an array `x` and perhaps an array `y`. With `redraw`, `x` holds the probabilities of bits.
 
-    def __init__(self, schema: Schema, x: Any, y: Any = None, redraw: bool = False):
+    A `y` that is `ready` comes from a `Batch`, so it holds the labels' positions and not their names.
+    """
+
+    def __init__(self, schema: Schema, x: Any, y: Any = None, redraw: bool = False, *, ready: bool = False):
         self.given_y, y = y, y if schema.y_width else None
         names = schema.columns or column_names(x), schema.context_columns or column_names(y)
         super().__init__(replace(schema, columns=names[0], context_columns=names[1]))
         self.x = as_array(x, schema.columns)
-        self.y = None if y is None else as_array(y, schema.context_columns)
+        self.y = y if y is None or ready else schema.y_array(y)
         self.lacked_axis = not self.x.shape or schema.is_one_row(tuple(self.x.shape))
         if self.lacked_axis:
             self.x = self.x.reshape(1, *self.x.shape)

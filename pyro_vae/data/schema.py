@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.distributions import constraints
 from ..distributions import bounds
 from ..limits import integer, sizes
 from .containers import as_array, take
+from .labels import Name, class_names, positions
 
 
 class Batch(NamedTuple):
@@ -52,7 +53,8 @@ class Schema:
         missing: Whether NaN cells are left out of the likelihood.
         columns: The column names of the frame that the model was fitted on, if it was one.
         context_columns: The same for `y`.
-        unseen_labels: The labels that no training row had.
+        class_names: The labels' names, if they have any. Inside the model a label is its position here.
+        unseen_labels: The positions of the labels that no training row had.
         empty_cells: The positions in a flattened row that had a value in no training row.
     """
 
@@ -62,6 +64,7 @@ class Schema:
     missing: bool = False
     columns: list[Hashable] | None = None
     context_columns: list[Hashable] | None = None
+    class_names: tuple[Name, ...] = ()
     unseen_labels: tuple[int, ...] = ()
     empty_cells: tuple[int, ...] = ()
     support: Any = field(default=constraints.real, compare=False)  # set from the model whenever rows are opened
@@ -75,9 +78,11 @@ class Schema:
                 f"shape={shape} looks channels-last: use shape={(shape[2], *shape[:2])} with the data's axes in that "
                 "order, or flatten rows that are not images"
             )
+        names = class_names(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else ()
+        classes = integer("classes", len(names) or classes, 0)
         if classes and context:
             raise ValueError("give classes or context, not both: put one-hot labels into the context")
-        return cls(shape, integer("classes", classes, 0), integer("context", context, 0), bool(missing))
+        return cls(shape, classes, integer("context", context, 0), bool(missing), class_names=names)
 
     def __repr__(self) -> str:
         shown = [f"{key}={reprlib.repr(value)}" for key, value in vars(self).items() if value and key != "support"]
@@ -129,10 +134,27 @@ class Schema:
             raise ValueError(f"y has shape {tuple(y.shape)} for {count} rows, but must be {wanted} for each")
         return y.reshape(count, *row)
 
+    def y_array(self, y: Any) -> Any:
+        """A user's `y`, in any container, as an array of contexts or of the labels' positions."""
+        if self.class_names:
+            return positions(y, self.class_names)
+        try:
+            return as_array(y, self.context_columns)
+        except TypeError as error:
+            if not self.classes:
+                raise
+            raise TypeError(
+                "y holds labels that are not numbers: build the VAE with their names, classes=[...]"
+            ) from error
+
+    def label(self, position: int) -> Name:
+        """The label at this position, as a user gives it."""
+        return self.class_names[position] if self.class_names else position
+
     def read_y(self, y: Any, count: int | None, *, check: bool = True) -> Tensor:
-        """As `conditions`, from any container. One label or context serves for all `count` rows."""
+        """As `conditions`, from any container but with positions in a tensor. One `y` serves for all `count` rows."""
         if y is not None:
-            y = y if isinstance(y, Tensor) else take(as_array(y, self.context_columns))
+            y = y if isinstance(y, Tensor) else take(self.y_array(y))
             count = y.numel() // (self.context or 1) if count is None else count
             if y.numel() == (self.context or 1):
                 y = y.reshape(1, -1).expand(count, -1)

@@ -123,3 +123,17 @@ def seems_sorted(rows: Rows, sample: Batch) -> bool:
     variance = (overall - overall.nanmean(0)).square().nanmean(0)
     shift = ((first.nanmean(0) - overall.nanmean(0)).square() / variance)[variance > 0].nanmean()
     return len(rows) > size and bool(shift > 0.05 + 20 / len(first))
+
+
+class EvenSample:
+    """Up to `most` evenly spaced rows of batches that pass by once."""
+
+    def __init__(self, most: int):
+        self.most, self.stride, self.seen = most, 1, 0
+        self.pieces: list[Batch] = []
+
+    def add(self, batch: Batch) -> None:
+        self.pieces.append(Batch.join([batch.pick(slice(-self.seen % self.stride, None, self.stride))]))
+        self.seen += len(batch.x)
+        while self.seen > self.most * self.stride:
+            self.pieces, self.stride = [Batch.join(self.pieces).pick(slice(None, None, 2))], 2 * self.stride

@@ -1,5 +1,6 @@
 """The adapter that takes any torch or Zuko distribution into Pyro."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pyro.distributions as dist
@@ -18,11 +19,14 @@ class Adapter(ZukoToPyro):
         remember: Score a flow's draw while making it. A posterior needs that, since its inverse is slow.
             A prior must not: the remembered density has no gradient with respect to the draw.
         leading: Batch axes added on the left, as by a plate.
+        loss: A function of draws, by which `fit` trains the distribution in place of its log-density.
     """
 
-    def __init__(self, dist: Distribution, remember: bool = False, leading: tuple[int, ...] = ()):
+    def __init__(
+        self, dist: Distribution, remember: bool = False, leading: tuple[int, ...] = (), loss: Callable | None = None
+    ):
         super().__init__(dist)
-        self.remember, self.leading = remember, Size(leading)
+        self.remember, self.leading, self.loss = remember, Size(leading), loss
 
     @property
     def batch_shape(self) -> Size:
@@ -51,8 +55,8 @@ class Adapter(ZukoToPyro):
         shape = Size(batch_shape)
         split = len(shape) - len(self.dist.batch_shape)
         if shape[split:] == self.dist.batch_shape:
-            return Adapter(self.dist, self.remember, shape[:split])
-        return Adapter(self.dist.expand(shape), self.remember)
+            return Adapter(self.dist, self.remember, shape[:split], self.loss)
+        return Adapter(self.dist.expand(shape), self.remember, loss=self.loss)
 
     def __repr__(self) -> str:
         return f"Adapter({self.dist})"

@@ -9,7 +9,7 @@ import zuko
 from torch import Tensor, nn
 from zuko.flows import MaskedAutoregressiveTransform
 from zuko.transforms import AutoregressiveTransform, ComposedTransform
-from zuko.utils import unpack
+from zuko.utils import broadcast, unpack
 
 from ..limits import MAX_LAYERS, integer, reserve, sizes
 
@@ -24,7 +24,8 @@ def autoregressive(
     transforms = integer("transforms", transforms, 1, MAX_LAYERS)
     hidden = sizes("hidden_features", hidden_features)
     outputs = 2 if bins is None else 3 * integer("bins", bins, 2, 256) - 1
-    widths = (latent, *hidden, latent * outputs) if latent > 1 else (1, outputs)
+    context = options.get("context", 0)
+    widths = (latent + context, *hidden, latent * outputs) if latent > 1 or context else (1, outputs)
     reserve(transforms * sum(a * b for a, b in pairwise(widths)), transforms * len(widths))
 
     options = {"transforms": transforms, "hidden_features": hidden, **options}
@@ -42,11 +43,11 @@ def autoregressive(
     return flow
 
 
-def with_fast_sampling(flow: zuko.flows.Flow) -> zuko.distributions.NormalizingFlow:
-    """The distribution of an unconditional flow made by `autoregressive`."""
-    distribution = flow()
+def with_fast_sampling(flow: zuko.flows.Flow, context: Tensor | None) -> zuko.distributions.NormalizingFlow:
+    """The distribution of a flow made by `autoregressive`."""
+    distribution = flow(context)
     distribution.transform.transforms = [
-        _Incremental(lazy, plain.meta) if isinstance(plain, AutoregressiveTransform) else plain
+        _Incremental(lazy, plain.meta, context) if isinstance(plain, AutoregressiveTransform) else plain
         for lazy, plain in zip(flow.transform.transforms, distribution.transform.transforms, strict=True)
     ]
     return distribution
@@ -58,9 +59,9 @@ class _Incremental(AutoregressiveTransform):
     Zuko runs the whole network again for each feature.
     """
 
-    def __init__(self, lazy: MaskedAutoregressiveTransform, meta: Callable):
+    def __init__(self, lazy: MaskedAutoregressiveTransform, meta: Callable, context: Tensor | None):
         super().__init__(meta, lazy.passes)
-        self.lazy = lazy
+        self.lazy, self.context = lazy, context
 
     def _inverse(self, y: Tensor) -> Tensor:
         # What follows writes in place and reads the masks' values, which neither autograd nor a tracer can follow.
@@ -69,9 +70,11 @@ class _Incremental(AutoregressiveTransform):
         lazy = self.lazy
         # A unit's degree is how many features must be known before it. Sorted by degree, the units that
         # become ready together are a slice, and so are their inputs.
-        degree = lazy.order + 1
-        order = features = degree.argsort()
-        layers, ends = [], [list(range(lazy.passes + 1))]
+        given = 0 if self.context is None else self.context.shape[-1]  # these inputs are known from the start
+        degree = torch.cat([lazy.order + 1, lazy.order.new_zeros(given)])
+        order = degree.argsort(stable=True)
+        features = order[given:]
+        layers, ends = [], [list(range(given, given + lazy.passes + 1))]
         for linear in list(lazy.hyper)[::2]:
             last = linear is lazy.hyper[-1]
             degree = lazy.order.repeat_interleave(lazy.total) if last else (linear.mask.long() * degree).amax(1)
@@ -79,8 +82,14 @@ class _Incremental(AutoregressiveTransform):
             layers.append(((linear.mask * linear.weight)[order][:, inputs], linear.bias[order, None]))
             ends.append(degree.bincount(minlength=lazy.passes).cumsum(0).tolist())
 
+        if self.context is not None:
+            y, context = broadcast(y, self.context, ignore=1)
         target = y.reshape(-1, y.shape[-1]).T[features]
-        units = [target.new_empty(size, target.shape[1]) for size in (len(target), *(len(b) for _, b in layers))]
+        units = [
+            target.new_empty(size, target.shape[1]) for size in (given + len(target), *(len(b) for _, b in layers))
+        ]
+        if given:
+            units[0][:given] = context.reshape(-1, given).T
         for known in range(lazy.passes):
             for k, (weight, bias) in enumerate(layers):
                 ready = slice(ends[k + 1][known - 1] if known else 0, ends[k + 1][known])
@@ -88,8 +97,8 @@ class _Incremental(AutoregressiveTransform):
                 out = torch.addmm(bias[ready], weight[ready, :seen], units[k][:seen], out=units[k + 1][ready])
                 if k + 1 < len(layers):
                     out.relu_()
-            units[0][known] = lazy.univariate(*unpack(out.T, lazy.shapes)).inv(target[known])
-        return units[0][lazy.order].T.reshape(y.shape)
+            units[0][given + known] = lazy.univariate(*unpack(out.T, lazy.shapes)).inv(target[known])
+        return units[0][given + lazy.order].T.reshape(y.shape)
 
 
 def with_lean_inverse(transform: ComposedTransform) -> ComposedTransform:

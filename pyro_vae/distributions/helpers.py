@@ -17,6 +17,13 @@ def is_gaussian(distribution: Distribution) -> bool:
     return type(unwrap(distribution)).rsample in (dist.Normal.rsample, dist.MultivariateNormal.rsample)
 
 
+def is_on_sphere(values: constraints.Constraint, draws: Tensor) -> bool:
+    """Whether a support is the unit sphere. Torch has no constraint for that, so any class may stand for it."""
+    if values.is_discrete or not values.event_dim or values is constraints.simplex or draws.is_meta:
+        return False
+    return bool((draws.norm(dim=-1) - 1).abs().max() < 1e-4)
+
+
 def bounds(values: constraints.Constraint) -> tuple[float, float]:
     """The least and the greatest value that any cell may take."""
     if values is constraints.boolean:
@@ -51,11 +58,16 @@ def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None
     return None
 
 
+def cells_of(distribution: Distribution) -> Distribution:
+    """The distribution inside an `Independent` one, with any mask still on."""
+    while isinstance(distribution, (Independent, Adapter)):
+        distribution = distribution.dist if isinstance(distribution, Adapter) else distribution.base_dist
+    return distribution
+
+
 def observed(distribution: Distribution, x: Tensor) -> tuple[Distribution, Tensor]:
     """The distribution of the cells of `x` that are not NaN, and `x` with harmless values in the rest."""
-    base = distribution
-    while isinstance(base, (Independent, Adapter)):  # a mask of the caller's stays on
-        base = base.dist if isinstance(base, Adapter) else base.base_dist
+    base = cells_of(distribution)
     if base.event_shape:
         raise ValueError(
             "missing=True needs a decoder that returns an Independent distribution over single cells, "

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from .. import files
 from ..data import Batch
 from ..distributions import from_normal, mean
+from ..inference import verbs
+from ..inference.latents import centre
 from ..inference.tracer import Tracer
 from ..limits import integer
 from ..runtime import isolated, running, seeded
@@ -30,32 +32,31 @@ class _Part(nn.Module):
         super().__init__()
         self.vae, self.part = copy.deepcopy(vae).cpu().float(), part
         self.eval()
-        if part == "generator" and from_normal(self.vae.prior()) is None:
+        self.latent = next(iter(Tracer(self.vae).structure.latents.values()))
+        # Columns such as timestamps need float64, which the encoder then takes and the decoder gives.
+        self.needs_float64 = any(getattr(module, "needs_float64", False) for module in vae.encoder.modules())
+        if part == "generator" and from_normal(self.vae.run_prior(self.example(1).get("y"))) is None:
             raise ValueError(
                 f"cannot export the generator: the prior {type(vae.prior).__name__} is neither normal nor a flow "
                 "over a normal. Export the decoder, and feed it draws from vae.prior()"
             )
-        # Columns such as timestamps need float64, which the encoder then takes and the decoder gives.
-        self.needs_float64 = part == "encoder" and any(
-            getattr(module, "needs_float64", False) for module in vae.encoder.modules()
-        )
 
     def forward(self, value: Tensor, y: Tensor | None = None) -> Tensor:
         if self.part == "encoder":
-            return mean(self.vae.run_encoder(value, y))
-        if self.part == "generator" and (push := from_normal(self.vae.prior())):
+            return centre(self.vae.run_encoder(value, y), self.latent).float()
+        if self.part == "generator" and (push := from_normal(self.vae.run_prior(y))):
             value = push(value)
         return mean(self.vae.run_decoder(value, y))
 
     def follows_the_model(self) -> bool:
         """Whether the parts alone give what a subclass's `model` and `guide` give."""
         tracer = Tracer(self.vae)
-        if list(tracer.structure.latents.values()) != [self.vae.latent]:
+        if [latent.width for latent in tracer.structure.latents.values()] != [self.vae.latent]:
             return False
         inputs = self.example(5)
         value, y = inputs["input"], inputs.get("y")
         found = self(value, y)
-        labels = y.argmax(1) if y is not None and self.vae.classes else y
+        labels = self.vae.schema.typical_y(5) if y is None else y.argmax(1) if self.vae.classes else y
         with running(self.vae):
             if self.part == "generator":
                 (site,) = tracer.prior_sites(5, labels).values()
@@ -71,18 +72,22 @@ class _Part(nn.Module):
         z, y = torch.randn(rows, vae.latent), None
         if width:
             y = torch.eye(width)[torch.arange(rows) % width]
+        if self.latent.geometry != "convex":
+            z = verbs.prior_draws(vae, rows, y)[:, : vae.latent]
         value = (
             mean(vae.run_decoder(z, y)).to(torch.float64 if self.needs_float64 else torch.float32)
             if self.part == "encoder"
             else z
         )
-        return {"input": value} if y is None else {"input": value, "y": y}
+        kinds = ("prior", "decoder") if self.part == "generator" else (self.part,)
+        takes_y = any(kind in vae.config.conditioned for kind in kinds)
+        return {"input": value, "y": y} if takes_y and y is not None else {"input": value}
 
 
 def onnx(vae: VAE, path: files.PathLike, part: str = "decoder", *, opset: int = 13) -> Path:
     """Write one ONNX file with the input `input` and the output `output`, for any batch size.
 
-    A conditional model has a second input `y`: the context, or the label as a one-hot vector. The graph is
+    A graph with a conditioned part has a second input `y`: the context, or the label as a one-hot vector. The graph is
     run against PyTorch before it is written.
 
     Args:

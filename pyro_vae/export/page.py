@@ -53,17 +53,20 @@ def explorer(
     """
     if class_names is not None and len(class_names) < vae.classes:
         raise ValueError(f"class_names has {len(class_names)} names, but the model has {vae.classes} classes")
+    if class_names is None and vae.schema.class_names and data is None:  # the labels are then positions
+        class_names = [str(name) for name in vae.schema.class_names]
     model = graph(vae, "decoder")
     with seeded(0, first_tensor(vae).device):
         contexts = Tracer(vae).open(data, scored=False).head(DRAWS).y if vae.context and data is not None else None
         y = vae.schema.typical_y(DRAWS, contexts)
-        samples, draws = vae.generate(DRAWS, y), verbs.prior_draws(vae, DRAWS, y)
+        samples, draws = verbs.decode(vae, DRAWS, y), verbs.prior_draws(vae, DRAWS, y)
         z, labels = embedded(vae, Batch(samples, y) if data is None else data, None, POINTS)
 
     legend, codes = _legend(labels, class_names)
     both = torch.cat([z, draws]).float()
     low, high = both.quantile(torch.tensor([0.001, 0.999]), 0)
     active = z.var(0, correction=0).argsort(descending=True)[:SLIDERS].tolist()
+    takes_y = "decoder" in vae.config.conditioned
     settings = {
         "title": str(title),
         "shape": vae.shape,
@@ -78,8 +81,10 @@ def explorer(
         "points": _rounded(z) if vae.latent == 2 else None,
         "legend": legend,
         "codes": codes,
-        "classes": [str(k if class_names is None else class_names[k]) for k in range(vae.classes)],
-        "context": y.median(0).values.tolist() if vae.context and y is not None else [],
+        "classes": [
+            str(vae.schema.label(k) if class_names is None else class_names[k]) for k in range(vae.classes * takes_y)
+        ],
+        "context": y.median(0).values.tolist() if vae.context and takes_y and y is not None else [],
         "model": base64.b64encode(model).decode(),
         "runtime": _runtime(runtime),
     }

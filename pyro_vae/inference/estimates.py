@@ -17,17 +17,19 @@ ACTIVE = 0.1  #: a latent is active if more than this share of its variance lies
 ACTIVITY_DRAWS = 32
 
 
-def estimates(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
-    """For each row: the estimate of log p(x), the reconstruction term, and the KL term of each of the guide's sites."""
-    names = tracer.structure.sites[0]
-    sums = first_tensor(tracer.model).new_zeros(len(batch.x), 2 + len(names))
-    sums[:, 0] = -math.inf
+def estimates(tracer: Tracer, batch: Batch, samples: int, *, split: bool = False) -> Tensor:
+    """For each row: the estimate of log p(x), the reconstruction term, and the KL term of each of the guide's sites.
+
+    With `split`, the KL terms are those of single latents.
+    """
+    log_mass, sums = [], []
     for run in tracer.runs(batch, samples):
         check_supports(tracer, run)
-        likelihood, kl = run.likelihood(), run.kl()
-        sums[:, 0] = torch.logaddexp(sums[:, 0], (likelihood - total(kl.values())).logsumexp(0) - math.log(samples))
-        sums[:, 1:] += torch.stack([likelihood, *(kl[name] for name in names)], 2).sum(0) / samples
-    return sums
+        likelihood = run.likelihood()[..., None]
+        kl = torch.cat([torch.atleast_3d(run.kl(name, split=split)) for name in tracer.structure.sites[0]], 2)
+        log_mass.append((likelihood - kl.sum(2, keepdim=True)).logsumexp(0))
+        sums.append(torch.cat([likelihood.sum(0), kl.sum(0)], 1))
+    return torch.cat([torch.stack(log_mass).logsumexp(0) - math.log(samples), total(sums) / samples], 1)
 
 
 def posterior_mean(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
@@ -36,9 +38,9 @@ def posterior_mean(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
     mass_so_far, expected = anchor.new_full((len(batch.x), 1), -math.inf), anchor.new_zeros(())
     for run in tracer.runs(batch, samples):
         check_supports(tracer, run)
-        log_weights = (run.likelihood() - total(run.kl().values()))[..., None]
+        log_weights = (run.likelihood() - run.total_kl())[..., None]
         site = run.model[tracer.data_site()]
-        means = run.by_row(site, data_mean(site), len(site["fn"].event_shape))
+        means = run.by_row(site, data_mean(site), event=True)
         # Weights that miss one by a rounding error would move a column with a large offset.
         average = (log_weights.to(means.dtype).softmax(0) * means).sum(0)
         mass = log_weights.logsumexp(0)
@@ -47,16 +49,19 @@ def posterior_mean(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
     return expected.reshape(batch.x.shape)
 
 
-def active_units(tracer: Tracer, batch: Batch) -> int:
-    """How many latents depend on the row, by an analysis of variance, which no latent's scale affects."""
-    if len(batch.x) < 2:
-        return 0
+def activity(tracer: Tracer, batch: Batch) -> Tensor:
+    """The share of each latent's variance that lies between the rows, which its scale does not affect."""
     size = max(1, tracer.capacity // ACTIVITY_DRAWS)
     pieces = (batch.pick(slice(start, start + size)) for start in range(0, len(batch.x), size))
     z = torch.cat([tracer.posterior_draws(piece, ACTIVITY_DRAWS) for piece in pieces], 1)
     within = z.var(0).mean(0)
-    between = z.mean(0).var(0) - within / ACTIVITY_DRAWS  # less what the noise of the draws adds
-    return int((between > ACTIVE * (between + within)).sum())
+    # The noise of the draws spreads their means too.
+    between = z.mean(0).var(0) - within / ACTIVITY_DRAWS if len(batch.x) > 1 else torch.zeros_like(within)
+    return (between / (between + within)).nan_to_num(0)
+
+
+def active_units(tracer: Tracer, batch: Batch) -> int:
+    return int((activity(tracer, batch) > ACTIVE).sum())
 
 
 def check_supports(tracer: Tracer, run: Run) -> None:

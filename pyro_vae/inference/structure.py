@@ -18,8 +18,8 @@ from ..distributions import support, unwrap
 from ..model import Model
 from ..parts.sites import is_data
 from ..runtime import first_tensor, running, seeded
-from . import latents
-from .traces import Plates, Run, Site, sample_sites, trace, with_draws
+from .latents import Latent
+from .traces import Plates, Run, Site, own_loss, sample_sites, scored_as, trace, with_draws
 
 ROWS = 13  #: few other axes have this length
 CELL = 0.75  #: a value that rounding, a threshold or a cast to integers would change
@@ -31,32 +31,44 @@ class Structure:
 
     Attributes:
         plates: Where the rows are.
-        latents: How many numbers each of the guide's latent sites has in an embedding.
+        latents: The guide's latent sites, in their order in an embedding.
+        undrawn: The latent sites that the guide leaves to the model.
         sites: The names of the guide's sites, and of the model's.
         data_site: The site that observes a whole row, if one does.
         support: The values of a cell, if they can be checked before the model runs.
         width: The most numbers that any intermediate result holds for one row.
         broadcasts: Whether an axis of draws gives the right densities. If not, the rows are repeated.
         discrete: Whether a latent is drawn without an exact gradient.
+        own_loss: Whether a prior is trained by a loss of its own.
+        has_density: Whether every such prior has a density too.
+        splits: Whether the KL term is a sum over single latents.
         uses_prior: Whether `model` calls the part `prior`.
         fault: Why the model has no ELBO for each row, if it has none.
     """
 
     plates: Plates
-    latents: dict[str, int]
+    latents: dict[str, Latent]
+    undrawn: dict[str, Latent]
     sites: tuple[tuple[str, ...], tuple[str, ...]]
     data_site: str | None
     support: constraints.Constraint | None
     width: int
     broadcasts: bool
     discrete: bool
+    own_loss: bool
+    has_density: bool
+    splits: bool
     uses_prior: bool
     fault: str | None
 
     @property
     def size(self) -> int:
         """The length of an embedding."""
-        return sum(self.latents.values())
+        return sum(latent.width for latent in self.latents.values())
+
+    def split(self, z: Tensor) -> dict[str, Tensor]:
+        """Each site's columns of embeddings."""
+        return dict(zip(self.latents, z.split([latent.width for latent in self.latents.values()], 1), strict=True))
 
 
 _known: WeakKeyDictionary[Model, tuple[list[Any], Structure]] = WeakKeyDictionary()
@@ -102,10 +114,12 @@ def _probe(model: Model) -> Structure:
         guide_trace = trace(model.guide, given)
         guide, sites = sample_sites(guide_trace), sample_sites(trace(poutine.replay(model.model, guide_trace), given))
         every = [*guide.values(), *sites.values()]
-        depth = max((site["fn"].log_prob(site["value"]).ndim for site in every), default=1)
+        depth = max((scored_as(site, True).log_prob(site["value"]).ndim for site in every), default=1)
+        with_loss = [site for site in sites.values() if own_loss(site)]
+        has_density = all(map(_has_density, with_loss))
     over_rows = [[p.name for p in site["cond_indep_stack"] if p.vectorized and p.size == ROWS] for site in every]
     plates = Plates(frozenset("batch" if "batch" in names else names[0] for names in over_rows if names), depth)
-    run = Run(guide, sites, plates, 1, ROWS, repeated=False)
+    run = Run(guide, sites, plates, 1, ROWS)
 
     whole_rows = [site for site in sites.values() if is_data(site) and site["value"].numel() == x.numel()]
     unchanged = [site for site in whole_rows if x.is_meta or (site["value"] == CELL).all()]
@@ -113,20 +127,28 @@ def _probe(model: Model) -> Structure:
     fault = _fault(run)
     return Structure(
         plates=plates,
-        latents={
-            name: math.prod(latents.shape_of(site["fn"])) // ROWS
-            for name, site in guide.items()
-            if not site["is_observed"]
-        },
+        latents={name: Latent.of(site, ROWS) for name, site in guide.items() if not site["is_observed"]},
+        undrawn={name: Latent.of(site, ROWS) for name, site in run.drawn().items() if name not in guide},
         sites=(tuple(guide), tuple(sites)),
         data_site=data and data["name"],
         support=_cell_support(data) if any(site is data for site in unchanged) else None,
         width=max(widest.width, math.prod(model.shape)),
         broadcasts=not fault and (x.is_meta or _broadcasts(model, given, plates)),
         discrete=any(not site["fn"].has_rsample or support(site["fn"]).is_discrete for site in run.drawn().values()),
+        own_loss=bool(with_loss),
+        has_density=has_density,
+        splits=not fault and all(map(run.splits, guide)),
         uses_prior=bool(calls),
         fault=fault,
     )
+
+
+def _has_density(site: Site) -> bool:
+    try:
+        site["fn"].log_prob(site["value"])
+    except NotImplementedError:
+        return False
+    return True
 
 
 def _cell_support(site: Site) -> constraints.Constraint | None:
@@ -166,10 +188,10 @@ def _broadcasts(model: Model, given: tuple[Tensor, ...], plates: Plates) -> bool
     try:
         many = trace(model.guide, given, 2, plates.depth)
         sites = sample_sites(trace(poutine.replay(with_draws(model.model, 2, plates.depth), many), given))
-        together = Run(sample_sites(many), sites, plates, 2, ROWS, repeated=False)
+        together = Run(sample_sites(many), sites, plates, 2, ROWS, stand_in=True)
         first = {name: site["value"][0] for name, site in together.drawn().items()}
         guide, sites = (sample_sites(trace(poutine.condition(f, first), given)) for f in (model.guide, model.model))
-        alone = Run(guide, sites, plates, 1, ROWS, repeated=False)
+        alone = Run(guide, sites, plates, 1, ROWS, stand_in=True)
         return all(
             torch.allclose(together.density(site)[:1], alone.density(own[name]), 1e-3, 1e-3, equal_nan=True)
             for theirs, own in ((together.guide, alone.guide), (together.model, alone.model))

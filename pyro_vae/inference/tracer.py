@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -17,8 +16,8 @@ from ..data import Batch, Rows, Schema, open_rows
 from ..distributions import bounds, mean
 from ..model import Model
 from ..runtime import first_tensor
-from . import latents
-from .structure import arguments, structure_of
+from .latents import centre
+from .structure import Structure, arguments, structure_of
 from .traces import Run, Site, sample_sites, trace, with_draws
 
 
@@ -44,49 +43,65 @@ class Tracer:
         if self.structure.fault:
             raise ValueError(self.structure.fault)
 
-    def run(self, batch: Batch, draws: int = 1, model: Callable | None = None, guide: Callable | None = None) -> Run:
+    def require_density(self) -> None:
+        if not self.structure.has_density:
+            raise ValueError("this verb needs the prior's density, but its distribution has no log_prob")
+
+    def run(
+        self,
+        batch: Batch,
+        draws: int = 1,
+        *,
+        stand_in: bool = False,
+        model: Callable | None = None,
+        guide: Callable | None = None,
+    ) -> Run:
         """Draw from the guide, and run the model on those draws. By default they are the VAE's own."""
         self.require_elbo()
         given, axis = self._spread(batch, draws)
         plates = self.structure.plates
         drawn = trace(guide or self.model.guide, given, axis, plates.depth)
-        replayed = poutine.replay(with_draws(model or self.model.model, axis, plates.depth), drawn)
-        run = Run(sample_sites(drawn), sample_sites(trace(replayed, given)), plates, draws, len(batch.x), axis < draws)
-        if changed := {*self.structure.sites[0]} ^ run.guide.keys() or {*self.structure.sites[1]} ^ run.model.keys():
-            raise ValueError(f"the sites {sorted(changed)} come and go: keep them in every run, under poutine.mask")
-        return run
+        replayed = trace(poutine.replay(with_draws(model or self.model.model, axis, plates.depth), drawn), given)
+        sites = sample_sites(drawn), sample_sites(replayed)
+        for expected, found in zip(self.structure.sites, sites, strict=True):
+            if changed := found.keys() ^ expected:
+                raise ValueError(f"the sites {sorted(changed)} come and go: keep them in every run, under poutine.mask")
+        return Run(*sites, plates, draws, len(batch.x), repeated=axis < draws, stand_in=stand_in)
 
     def runs(self, batch: Batch, draws: int) -> Iterator[Run]:
-        """That many draws, in as many runs as a fixed amount of memory needs."""
+        """That many draws, in runs that take a fixed amount of memory. A prior without a density has a stand-in."""
         most = max(1, self.capacity // len(batch.x))
-        return (self.run(batch, min(most, draws - start)) for start in range(0, draws, most))
+        return (
+            self.run(batch, min(most, draws - start), stand_in=not self.structure.has_density)
+            for start in range(0, draws, most)
+        )
 
     def embed(self, batch: Batch) -> Tensor:
-        """The mean of each of the guide's latents, given the earlier ones at theirs, side by side."""
-        with _Steering(self, len(batch.x), at_means=True) as steering:
+        """The centre of each of the guide's latents, given the earlier ones at theirs, side by side."""
+        with _Steering(self.structure, len(batch.x), at_centres=True) as steering:
             self.model.guide(*arguments(self.model, batch))
-        return self._join(steering.sites, steering.means, 1, len(batch.x))[0]
+        return self._join(steering.sites, 1, len(batch.x))[0]
 
     def posterior_draws(self, batch: Batch, draws: int) -> Tensor:
         """Draws from the guide, of shape `(draws, rows, the length of an embedding)`."""
         given, axis = self._spread(batch, draws)
         sites = sample_sites(trace(self.model.guide, given, axis, self.structure.plates.depth))
-        return self._join(sites, _values(sites), draws, len(batch.x), repeated=axis < draws)
+        return self._join(sites, draws, len(batch.x), repeated=axis < draws)
 
     def prior_sites(self, rows: int, y: Tensor | None, z: Tensor | None = None) -> dict[str, Site]:
         """The model's latent sites, drawn or set to the embeddings `z`. The model runs no further than it must."""
-        with _Steering(self, rows, z, until=set(self.structure.latents)) as steering, suppress(_EnoughError):
+        with _Steering(self.structure, rows, z, until=set(self.structure.latents)) as steering, suppress(_EnoughError):
             self._generate(rows, y)
         return {name: steering.sites[name] for name in self.structure.latents}
 
     def prior_draws(self, rows: int, y: Tensor | None) -> Tensor:
         """Draws from the prior, laid out as embeddings."""
         sites = self.prior_sites(rows, y)
-        return self._join(sites, _values(sites), 1, rows)[0]
+        return self._join(sites, 1, rows)[0]
 
     def prior_density(self, z: Tensor, y: Tensor | None) -> Tensor:
         """The prior's log-density at embeddings."""
-        run = Run({}, self.prior_sites(len(z), y, z), self.structure.plates, 1, len(z), repeated=False)
+        run = Run({}, self.prior_sites(len(z), y, z), self.structure.plates, 1, len(z))
         return torch.stack([run.density(site)[0] for site in run.model.values()]).sum(0)
 
     def decode(self, z: Tensor | int, y: Tensor | None, *, x: Tensor | None = None, sample: bool = False) -> Tensor:
@@ -96,15 +111,15 @@ class Tracer:
         """
         name = self.data_site()
         rows, fixed = (z, None) if isinstance(z, int) else (len(z), z)
-        with _Steering(self, rows, fixed, at_means=fixed is not None, data_mean=not sample) as steering:
+        with _Steering(self.structure, rows, fixed, at_centres=fixed is not None, data_mean=not sample) as steering:
             if x is None:
                 self._generate(rows, y)
             else:
                 self.model.model(*arguments(self.model, Batch(x, y)))
         site = steering.sites[name]
-        cells = site["value"] if sample else steering.means[name]
-        run = Run({}, {}, self.structure.plates, 1, rows, repeated=False)
-        return run.by_row(site, cells, len(site["fn"].event_shape)).reshape(rows, *self.model.shape)
+        cells = site["value"] if sample else site["mean"]
+        run = Run({}, {}, self.structure.plates, 1, rows)
+        return run.by_row(site, cells, event=True).reshape(rows, *self.model.shape)
 
     def data_site(self) -> str:
         if self.structure.data_site is None:
@@ -127,16 +142,16 @@ class Tracer:
             return arguments(self.model, batch), draws
         return arguments(self.model, Batch.join([batch] * draws)), 1
 
-    def _join(
-        self, sites: dict[str, Site], numbers: dict[str, Tensor], draws: int, rows: int, repeated: bool = False
-    ) -> Tensor:
-        run = Run(sites, {}, self.structure.plates, draws, rows, repeated)
-        pieces = [run.by_row(sites[n], numbers[n], latents.event_axes(sites[n]["fn"])) for n in self.structure.latents]
-        return torch.cat(pieces, 2).to(first_tensor(self.model).dtype)
-
-
-def _values(sites: dict[str, Site]) -> dict[str, Tensor]:
-    return {name: latents.to_numbers(site["fn"], site["value"]) for name, site in sites.items()}
+    def _join(self, sites: dict[str, Site], draws: int, rows: int, repeated: bool = False) -> Tensor:
+        """The latents' values side by side."""
+        run, dtype = (
+            Run(sites, {}, self.structure.plates, draws, rows, repeated=repeated),
+            first_tensor(self.model).dtype,
+        )
+        pieces = [
+            run.by_row(sites[name], sites[name]["value"], event=True).to(dtype) for name in self.structure.latents
+        ]
+        return torch.cat(pieces, 2)
 
 
 def data_mean(site: Site) -> Tensor:
@@ -152,51 +167,43 @@ class _Steering(Messenger):
     """Chooses the values of the sites, and keeps the sites.
 
     Args:
-        tracer: The model's.
+        structure: The model's.
         rows: The number of rows.
         z: Embeddings, which give the latents their values.
-        at_means: Give any other latent its mean, and not a draw.
+        at_centres: Give any other latent its centre, and not a draw.
         data_mean: Find the data's mean, and do not draw it.
         until: End the run once these sites have been seen.
     """
 
     def __init__(
         self,
-        tracer: Tracer,
+        structure: Structure,
         rows: int,
         z: Tensor | None = None,
         *,
-        at_means: bool = False,
+        at_centres: bool = False,
         data_mean: bool = False,
         until: set[str] | None = None,
     ):
         super().__init__()
-        self.structure, self.rows, self.at_means, self.data_mean, self.until = (
-            tracer.structure,
-            rows,
-            at_means,
-            data_mean,
-            until,
-        )
-        widths = self.structure.latents
-        self.fixed = {} if z is None else dict(zip(widths, z.split(list(widths.values()), 1), strict=True))
+        self.structure, self.rows = structure, rows
+        self.at_centres, self.data_mean, self.until = at_centres, data_mean, until
+        self.fixed = {} if z is None else structure.split(z)
         self.sites: dict[str, Site] = {}
-        self.means: dict[str, Tensor] = {}
 
     def _pyro_sample(self, site: Site) -> None:
-        name, distribution = site["name"], site["fn"]
-        if name == self.structure.data_site:
+        name, distribution, structure = site["name"], site["fn"], self.structure
+        if name == structure.data_site:
             if self.data_mean:
-                self.means[name] = data_mean(site)
-                site["value"] = site["value"] if site["is_observed"] else self.means[name]
+                site["mean"] = data_mean(site)
+                site["value"] = site["value"] if site["is_observed"] else site["mean"]
         elif name in self.fixed:
-            shape = list(latents.shape_of(distribution))
-            axis = len(distribution.batch_shape) + self.structure.plates.row_axis(site, self.rows)
+            shape = list(distribution.shape())
+            axis = len(distribution.batch_shape) + structure.plates.row_axis(site, self.rows)
             numbers = self.fixed[name].reshape(shape.pop(axis), *shape).movedim(0, axis)
-            site["value"] = latents.to_value(distribution, numbers)
-        elif self.at_means and not site["is_observed"] and not site_is_subsample(site):
-            self.means[name] = latents.expected(distribution)
-            site["value"] = latents.to_value(distribution, self.means[name])
+            site["value"] = structure.latents[name].project(distribution, numbers)
+        elif self.at_centres and (latent := structure.latents.get(name) or structure.undrawn.get(name)):
+            site["value"] = centre(distribution, latent)
 
     def _pyro_post_sample(self, site: Site) -> None:
         self.sites[site["name"]] = site

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from ..backends.kernels import FastProducts
 from ..data import Batch, Rows
+from ..data.containers import as_array, take
+from ..data.survey import EvenSample
+from ..distributions.mixtures import responsibilities
 from ..limits import integer
 from ..model import Model
 from ..progress import Bar
 from ..registry import PRIORS
 from ..runtime import first_tensor, running
 from .estimates import active_units, check_normalised, estimates, posterior_mean
-from .report import Report
+from .report import Report, make_report
 from .tracer import Tracer
 
 
@@ -49,66 +52,24 @@ def _fill(pieces: Iterable[Tensor], total: int) -> Tensor:
 
 def log_prob(model: Model, data: Any, samples: int) -> Tensor:
     tracer, samples = Tracer(model), integer("samples", samples)
+    tracer.require_density()
     return per_row(tracer, tracer.open(data), lambda batch: estimates(tracer, batch, samples)[:, 0], samples)
 
 
 def evaluate(model: Model, data: Any, samples: int) -> Report:
     tracer, samples = Tracer(model), integer("samples", samples)
-    names, size = tracer.structure.sites[0], tracer.structure.size
+    structure, some = tracer.structure, EvenSample(max(64, min(1024, tracer.capacity)))
     trusted = type(model.prior) in PRIORS.built_in.values() and not model.overrides_statement()
-    some = _EvenSample(max(64, min(1024, tracer.capacity)))
 
     def measure(batch: Batch) -> Tensor:
-        if not trusted and not some.seen:
+        if structure.has_density and not trusted and not some.seen:
             check_normalised(tracer, batch)
         some.add(batch)
-        return estimates(tracer, batch, samples)
+        return estimates(tracer, batch, samples, split=structure.splits)
 
     table = per_row(tracer, tracer.open(data), measure, samples)
-    log_likelihood, reconstruction, *kls = table.double().T
-    kl, count = torch.stack(kls).sum(0), len(table)
-    # Between true densities, the chance that the draws' log q − log p sum to less than −t is at most exp(−t).
-    if kl.sum() * samples < -20 and kl.mean() < -1e-3 and len(names) == len(tracer.structure.latents):
-        raise ValueError(
-            f"the KL term is {kl.mean():.3g}, which it cannot be between true densities on one support: "
-            "try the parts with testing.check_prior and testing.check_encoder"
-        )
     with running(model):
-        active = active_units(tracer, Batch.join(some.pieces))
-    columns = {
-        "elbo": reconstruction - kl,
-        "log_likelihood": log_likelihood,
-        "reconstruction": reconstruction,
-        "kl": kl,
-    }
-    figures: dict[str, Any] = {}
-    for name, column in columns.items():
-        figures |= {
-            name: float(column.mean()),
-            f"{name}_se": float(column.std()) / count**0.5 if count > 1 else math.nan,
-        }
-    return Report(
-        **figures,
-        active_units=active,
-        latent=size,
-        rows=count,
-        samples=samples,
-        kl_by_site={name: float(column.mean()) for name, column in zip(names, kls, strict=True)},
-    )
-
-
-class _EvenSample:
-    """Up to `most` evenly spaced rows of batches that pass by once."""
-
-    def __init__(self, most: int):
-        self.most, self.stride, self.seen = most, 1, 0
-        self.pieces: list[Batch] = []
-
-    def add(self, batch: Batch) -> None:
-        self.pieces.append(Batch.join([batch.pick(slice(-self.seen % self.stride, None, self.stride))]))
-        self.seen += len(batch.x)
-        while self.seen > self.most * self.stride:
-            self.pieces, self.stride = [Batch.join(self.pieces).pick(slice(None, None, 2))], 2 * self.stride
+        return make_report(structure, table, samples, active_units(tracer, Batch.join(some.pieces)))
 
 
 def embed(model: Model, data: Any) -> Tensor:
@@ -130,6 +91,7 @@ def impute(model: Model, data: Any, samples: int) -> Tensor:
     if not model.missing:
         raise ValueError("impute needs a model built with missing=True")
     tracer, samples = Tracer(model), integer("samples", samples)
+    tracer.require_density()
 
     def compute(batch: Batch) -> Tensor:
         x = batch.x.to(torch.promote_types(batch.x.dtype, first_tensor(model).dtype))
@@ -163,10 +125,10 @@ def chosen_y(model: Model, y: Any, count: int) -> Tensor | None:
         if y is not None:
             raise ValueError("y was given, but the model is not conditional: build it with classes or context")
         return None
-    y = schema.read_y(y, count)
+    y = schema.read_y(None if y is None else take(schema.y_array(y)), count)
     if schema.unseen_labels and (unseen := set(y.long().tolist()) & set(schema.unseen_labels)):
         raise ValueError(
-            f"no training row had the label {min(unseen)}, so the model knows nothing of it: fit it on some"
+            f"no training row had the label {schema.label(min(unseen))!r}, so it cannot be drawn: fit on some first"
         )
     return y
 
@@ -189,23 +151,55 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
         )
 
 
+def decode_given(model: Model, z: Any, y: Any) -> Tensor:
+    """`decode`, for the embeddings and the `y` of a caller."""
+    size, z = Tracer(model).structure.size, take(as_array(z))
+    if z.shape != (size,) and z.shape[1:] != (size,) and not (size == 1 and z.ndim < 2):
+        raise ValueError(f"z has shape {tuple(z.shape)}, but must have {size} columns, as embed gives them")
+    if not z.isfinite().all():
+        raise ValueError("z holds NaN or infinity")
+    z = z.reshape(-1, size).to(first_tensor(model).dtype)
+    return decode(model, z, chosen_y(model, y, len(z)))
+
+
+def clusters(model: Model, data: Any) -> Tensor:
+    tracer = Tracer(model)
+
+    def compute(batch: Batch) -> Tensor:
+        for site in tracer.prior_sites(len(batch.x), batch.y, tracer.embed(batch)).values():
+            if (shares := responsibilities(site["fn"], site["value"])) is not None:
+                return shares.reshape(len(batch.x), -1)
+        raise ValueError(
+            "clusters needs a prior that is a mixture: build the VAE with prior='mixture', or give a trained one "
+            "such a prior by with_prior"
+        )
+
+    return per_row(tracer, tracer.open(data, scored=False), compute)
+
+
 def prior_draws(model: Model, count: int, y: Tensor | None) -> Tensor:
     """Draws from the prior, laid out as embeddings."""
     with running(model):
         return Tracer(model).prior_draws(count, None if y is None else Batch(y).to(first_tensor(model).device).x).cpu()
 
 
+def one_example(tracer: Tracer, name: str, data: Any) -> Batch:
+    """The argument `name` as a batch of one row, on the model's device."""
+    rows = tracer.open(data, scored=False).check()
+    if len(rows) != 1:
+        raise ValueError(f"{name} must be one example, not {len(rows)}")
+    return next(rows.read(1)).to(first_tensor(tracer.model).device)
+
+
 def interpolate(model: Model, a: Any, b: Any, steps: int) -> Tensor:
     tracer, anchor = Tracer(model), first_tensor(model)
     fractions = torch.linspace(0, 1, integer("steps", steps, 2))[:, None].to(anchor)
-    ends = []
-    for name, end in {"a": a, "b": b}.items():
-        rows = tracer.open(end, scored=False).check()
-        if len(rows) != 1:
-            raise ValueError(f"{name} must be one example, not {len(rows)}")
-        ends.append(next(rows.read(1)).to(anchor.device))
+    ends = one_example(tracer, "a", a), one_example(tracer, "b", b)
     with running(model):
-        z = tracer.embed(ends[0]).lerp(tracer.embed(ends[1]), fractions)
+        start, stop = (tracer.structure.split(tracer.embed(end)) for end in ends)
+    z = torch.cat(
+        [site.between(start[name], stop[name], fractions) for name, site in tracer.structure.latents.items()], 1
+    )
     first, last = ends[0].y, ends[1].y
     if first is None or last is None or torch.equal(first, last):
         return decode(model, z, None if first is None else first.expand(steps, *first.shape[1:]))

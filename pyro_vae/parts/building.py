@@ -1,7 +1,7 @@
 """From what a user passes to three parts that fit each other."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,13 +14,15 @@ from ..distributions import observed
 from ..limits import MAX_LATENT, allowance, integer
 from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
 from ..runtime import first_tensor, running, seeded
-from .contract import KINDS, Borrowed, call
+from .config import Config
+from .contract import CONDITIONED, KINDS, Borrowed, call, call_prior, own_loss
 from .initializing import adopt
 
 
-def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], dict[str, Any]]:
-    """The three parts, and a description of them and of `latent` with every default resolved."""
-    shape, context = schema.shape, schema.y_width
+def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], Config]:
+    """The three parts, and their description with every default resolved."""
+    shape, conditioned = schema.shape, _conditioned(specs["conditioned"], schema)
+    contexts = _contexts(conditioned, schema)
     if isinstance(specs["net"], nn.Module):
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and math.prod(shape) > 2048 else "resmlp")
@@ -30,45 +32,69 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
         "net": Recipe(NETS, net, shape),
     }
     given = {kind: specs[kind] for kind in KINDS if isinstance(specs[kind], nn.Module)}
-    latent = integer("latent", _latent(given, schema) if specs["latent"] is None else specs["latent"], 1, MAX_LATENT)
-    offers = {"net": recipes["net"], "context": context, "missing": schema.missing}
+    latent = _latent(given, shape, contexts) if specs["latent"] is None else specs["latent"]
+    latent = integer("latent", latent, 1, MAX_LATENT)
+    offers = {"net": recipes["net"], "missing": schema.missing}
     with allowance():
-        encoder = recipes["encoder"](shape, latent, **offers)
-        decoder = recipes["decoder"](latent, shape, **offers)
-        prior, described = build_prior(specs["prior"], latent, schema, encoder)
+        encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], **offers)
+        decoder = recipes["decoder"](latent, shape, context=contexts["decoder"], **offers)
+        prior, described = build_prior(specs["prior"], latent, schema, conditioned, encoder)
 
     parts = {"prior": prior, "encoder": encoder, "decoder": decoder}
     anchor = first_tensor(nn.ModuleList(given.values()))  # the new parts join the given ones' device and dtype
     for kind, part in parts.items():
         adopt(part if kind in given else part.to(anchor))
-    check(parts, latent, schema)
-    return parts, {"latent": latent, "prior": described} | {k: r.describe() for k, r in recipes.items()}
+    descriptions: dict[str, Any] = {kind: recipe.describe() for kind, recipe in recipes.items()}
+    config = Config(latent, described, **descriptions, conditioned=conditioned)
+    check(parts, config, schema)
+    return parts, config
 
 
-def build_prior(spec: Spec, latent: int, schema: Schema, encoder: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
+def _conditioned(names: Any, schema: Schema) -> tuple[str, ...]:
+    names = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    if not names or not all(name in KINDS for name in names):
+        raise ValueError(f"conditioned must name one or more of {', '.join(KINDS)}, not {names!r}")
+    if not schema.y_width and set(names) != set(CONDITIONED):
+        raise ValueError("conditioned says which parts see y, but the model has none: pass classes or context too")
+    return tuple(kind for kind in KINDS if kind in names)
+
+
+def _contexts(conditioned: tuple[str, ...], schema: Schema) -> dict[str, int]:
+    """The width of the `y` that each part sees."""
+    return {kind: schema.y_width if kind in conditioned else 0 for kind in KINDS}
+
+
+def build_prior(
+    spec: Spec, latent: int, schema: Schema, conditioned: tuple[str, ...], encoder: nn.Module
+) -> tuple[nn.Module, dict[str, Any]]:
     """A prior for this encoder, and its description."""
-    recipe = Recipe(PRIORS, spec, schema.shape)
-    borrowed = Borrowed(encoder, schema.y_width)
-    return recipe(latent, shape=schema.shape, encoder=borrowed), recipe.describe()
+    contexts = _contexts(conditioned, schema)
+    recipe = Recipe(PRIORS, spec, schema.shape, withheld=() if contexts["prior"] else ("context",))
+    if contexts["prior"] and not isinstance(spec, nn.Module) and "context" not in recipe.wants:
+        raise ValueError(
+            f"the prior {recipe.label!r} cannot be conditioned, since it takes no context: choose another, "
+            "such as 'mixture' or 'maf', or leave 'prior' out of conditioned"
+        )
+    borrowed = Borrowed(encoder, contexts["encoder"])
+    return recipe(latent, shape=schema.shape, encoder=borrowed, context=contexts["prior"]), recipe.describe()
 
 
-def _latent(given: dict[str, nn.Module], schema: Schema) -> int:
+def _latent(given: dict[str, nn.Module], shape: tuple[int, ...], contexts: dict[str, int]) -> int:
     """The number of latents that a given module implies or, with none, that suits the shape."""
-    context = schema.y_width
     for kind, part in given.items():
-        with _blaming(kind), running(part):
-            if kind == "prior":
-                return math.prod(part().event_shape)
-            if kind == "encoder":
-                x = first_tensor(part).new_zeros(2, *schema.shape)
-                return math.prod(call(part, x, x.new_zeros(2, context) if context else None, x.dtype).event_shape)
+        x = first_tensor(part).new_zeros(2, *shape)
+        y = x.new_zeros(2, contexts[kind]) if contexts[kind] else None
+        with _blaming(kind), running(part), poutine.block():
+            if kind != "decoder":
+                found = call_prior(part, y, x.dtype) if kind == "prior" else call(part, x, y, x.dtype)
+                return math.prod(found.event_shape)
         if isinstance(getattr(part, "latent", None), int):
             return part.latent  # type: ignore[return-value]
         first = next((layer for layer in part.modules() if isinstance(layer, nn.Linear)), None)
         if first is None:
             raise ValueError("pass latent: it cannot be read from this decoder")
-        return first.in_features - context  # a guess, which `check` puts to the test
-    return min(math.prod(schema.shape), 32)
+        return first.in_features - contexts[kind]  # a guess, which `check` puts to the test
+    return min(math.prod(shape), 32)
 
 
 @contextmanager
@@ -79,13 +105,18 @@ def _blaming(kind: str, expected: str = "") -> Iterator[None]:
         raise ValueError(f"the {kind} does not fit the model{expected}: {error}") from error
 
 
-def check(parts: dict[str, nn.Module], latent: int, schema: Schema) -> None:
+def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
     """Pass a few rows through the parts, and raise an error for one that disagrees with the rest."""
     prior, encoder, decoder = (parts[kind] for kind in KINDS)
-    model, rows, context = nn.ModuleDict(parts), 7, schema.y_width
+    model, rows, latent, context = nn.ModuleDict(parts), 7, config.latent, schema.y_width
     z = first_tensor(model).new_zeros(rows, latent)
-    y = z.new_zeros(rows, context) if context else None
-    setting = f" (shape={schema.shape}, latent={latent}" + (f", a context of {context})" if context else ")")
+    ys = {
+        kind: z.new_zeros(rows, width) if width else None
+        for kind, width in _contexts(config.conditioned, schema).items()
+    }
+    setting = f" (shape={schema.shape}, latent={latent}" + (
+        f", a context of {context} for {config.conditioned})" if context else ")"
+    )
 
     def expect(kind: str, found: Any, batch: tuple[int, ...], event: tuple[int, ...]) -> Distribution:
         if not isinstance(found, Distribution):
@@ -100,11 +131,13 @@ def check(parts: dict[str, nn.Module], latent: int, schema: Schema) -> None:
 
     with running(model), seeded(0, z.device), poutine.block():  # a part may have sites
         with _blaming("decoder", setting):
-            likelihood = expect("decoder", call(decoder, z, y, z.dtype), (rows,), schema.shape)
+            likelihood = expect("decoder", call(decoder, z, ys["decoder"], z.dtype), (rows,), schema.shape)
         x = z.new_ones(rows, *schema.shape)
         if schema.missing:
             observed(likelihood, x)
         with _blaming("encoder", setting):
-            expect("encoder", call(encoder, x, y, z.dtype), (rows,), (latent,))
+            expect("encoder", call(encoder, x, ys["encoder"], z.dtype), (rows,), (latent,))
         with _blaming("prior", setting):
-            expect("prior", prior(), (), (latent,)).log_prob(z)
+            y = ys["prior"]
+            distribution = expect("prior", call_prior(prior, y, z.dtype), () if y is None else (rows,), (latent,))
+            (own_loss(prior, y, z.dtype) or distribution.log_prob)(z)

@@ -20,6 +20,7 @@ class Config:
         encoder: The encoder.
         decoder: The decoder.
         net: The network inside the built-in encoder and decoder.
+        conditioned: The parts that see `y`, if the model has one.
         constructor: For a subclass with an `__init__` of its own, the plain `arguments` of that, and the names of
             the others as `given`.
     """
@@ -29,6 +30,7 @@ class Config:
     encoder: dict[str, Any]
     decoder: dict[str, Any]
     net: dict[str, Any]
+    conditioned: tuple[str, ...]
     constructor: dict[str, Any] | None = None
 
 

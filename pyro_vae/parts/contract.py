@@ -1,5 +1,8 @@
 """How a VAE calls its three parts, whoever wrote them."""
 
+import inspect
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -7,6 +10,8 @@ from torch.distributions import Distribution
 from ..runtime import first_tensor
 
 KINDS = ("prior", "encoder", "decoder")
+
+CONDITIONED = ("encoder", "decoder")  #: the parts that see `y` by default
 
 
 def cast(part: nn.Module, value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -18,6 +23,30 @@ def call(part: nn.Module, value: Tensor, y: Tensor | None, dtype: torch.dtype) -
     """Call an encoder or decoder, with the context only if there is one."""
     value = cast(part, value, dtype)
     return part(value) if y is None else part(value, cast(part, y, dtype))
+
+
+def call_prior(prior: nn.Module, y: Tensor | None, dtype: torch.dtype) -> Distribution:
+    return prior() if y is None else prior(cast(prior, y, dtype))
+
+
+def own_loss(prior: nn.Module, y: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
+    """The prior's `loss` as a function of z, if it has one. It is given flat rows, whatever axes z has."""
+    loss = getattr(prior, "loss", None)
+    if not inspect.ismethod(loss):
+        return None
+
+    def of_rows(z: Tensor) -> Tensor:
+        rows = z.reshape(-1, z.shape[-1])
+        context = () if y is None else (cast(prior, y, dtype).expand(*z.shape[:-1], -1).reshape(len(rows), -1),)
+        found = loss(rows, *context)
+        if not isinstance(found, Tensor) or found.shape != rows.shape[:1]:
+            raise ValueError(
+                f"the prior's loss must give one number for each of its {len(rows)} rows, but has the shape "
+                f"{tuple(getattr(found, 'shape', ()))}: sum over the latents, and do not average over the rows"
+            )
+        return found.reshape(z.shape[:-1])
+
+    return of_rows
 
 
 class Borrowed:

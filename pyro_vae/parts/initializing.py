@@ -10,7 +10,7 @@ from torch import nn
 
 from ..data import Batch, Schema
 from .contract import cast
-from .network import NetworkPart
+from .network import ContextPart
 
 TRIAL = 32  #: a fit on no more rows than this may be only a trial
 TRAINED = 10**9  #: stands for the rows of a part whose weights came from elsewhere, and suit whatever scales it has
@@ -66,7 +66,7 @@ def check_scales(part: nn.Module, sample: Batch, schema: Schema, *, same_x: bool
 
     With `same_x`, an earlier fit has had this x, so an outlier in today's sample of it proves nothing.
     """
-    if not isinstance(part, NetworkPart):
+    if not isinstance(part, ContextPart):
         return
     if not same_x and (columns := part.misfits(sample.x)):
         what = schema.name(columns[0]) if len(schema.shape) == 1 else f"channel {columns[0]}"

@@ -2,7 +2,7 @@
 
 from .charts import history, latent, marginals
 from .picture import Picture
-from .sheets import grid, interpolation, is_image, limits, manifold, reconstructions
+from .sheets import grid, interpolation, is_image, limits, manifold, reconstructions, traversal
 
 __all__ = [
     "Picture",
@@ -15,4 +15,5 @@ __all__ = [
     "manifold",
     "marginals",
     "reconstructions",
+    "traversal",
 ]

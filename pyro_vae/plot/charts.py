@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..inference import verbs
@@ -47,7 +48,8 @@ def history(history: History) -> Picture:
     if not len(history):
         raise ValueError("the history has no epochs: call fit first")
     figure = _figure(6, 3.8)
-    axes = figure.add_axes((0.13, 0.13, 0.84, 0.83), xlabel="epoch", ylabel="−ELBO, nats per row")
+    unit = "−ELBO, nats per row" if history.is_elbo else "loss per row, with the prior's own"
+    axes = figure.add_axes((0.13, 0.13, 0.84, 0.83), xlabel="epoch", ylabel=unit)
     curves = {"training": np.array(history.train_loss), "held out": np.array(history.val_loss)}
     for label, values in curves.items():
         if np.isfinite(values).any():
@@ -124,6 +126,29 @@ def profiles(x: Tensor) -> Picture:
     return Picture(figure=figure)
 
 
+def traces(x: Tensor, latents: list[int], names: list[Hashable] | None) -> Picture:
+    """Each column's mean, with a line for each latent that is varied. `x` has the shape (latents, steps, columns)."""
+    figure, panels = _panels(x.flatten(0, 1), names)
+    for column, axes in panels:
+        axes.plot(x[:10, :, column].T.numpy(), linewidth=1)
+        axes.set_xticks([0, x.shape[1] - 1], ["low", "high"])
+    figure.legend([f"z{k}" for k in latents[:10]], loc="lower center", ncols=5, frameon=False, fontsize=8)
+    return Picture(figure=figure)
+
+
+def spreads(figures: dict[str, dict[str, list[float]]]) -> Picture:
+    """A panel for each figure, in which each variant has a row of dots."""
+    names = list(next(iter(figures.values())))
+    figure = _figure(10, 1 + 0.4 * len(names))
+    figure.set_layout_engine("constrained")
+    for axes, (title, runs) in zip(figure.subplots(1, len(figures), sharey=True), figures.items(), strict=True):
+        axes.plot(list(runs.values()), range(len(names)), "o", color="C0", alpha=0.6)
+        axes.set(xlabel=title, ylim=(len(names) - 0.5, -0.5))
+        axes.set_yticks(range(len(names)), names, parse_math=False)
+        axes.grid(axis="y", alpha=0.3)
+    return Picture(figure=figure)
+
+
 def latent(vae: Model, data: Any, labels: Any = None) -> Picture:
     """The embedded data, coloured by label, over the prior.
 
@@ -141,7 +166,9 @@ def latent(vae: Model, data: Any, labels: Any = None) -> Picture:
     tracer, anchor = Tracer(vae), first_tensor(vae)
     with running(vae), seeded(0, anchor.device):
         draws = verbs.prior_draws(vae, 2000, vae.schema.typical_y(2000))
-        if z.shape[1] > 2 or (z.shape[1] == 2 and tracer.structure.discrete):
+        flat = all(site.geometry == "convex" for site in tracer.structure.latents.values())
+        if z.shape[1] > 2 or not (flat and tracer.structure.has_density):
+            z, draws = (F.pad(points, (0, max(0, 2 - points.shape[1]))) for points in (z, draws))
             center = z.mean(0)
             directions = torch.linalg.eigh((z - center).T @ (z - center)).eigenvectors[:, [-1, -2]]
             z, draws = (z - center) @ directions, (draws - center) @ directions

@@ -11,6 +11,7 @@ from ..data import Batch
 from ..data.containers import as_array, take
 from ..distributions import from_normal
 from ..inference import verbs
+from ..inference.estimates import ACTIVE, activity
 from ..inference.tracer import Tracer
 from ..limits import integer
 from ..model import Model
@@ -80,6 +81,33 @@ def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False)
 def interpolation(vae: Model, a: Any, b: Any, steps: int = 10) -> Picture:
     """The decoded points between two examples."""
     return grid(verbs.interpolate(vae, a, b, steps), steps)
+
+
+def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
+    """One example, decoded with each active latent varied in turn over the quantiles of its prior.
+
+    A sheet has a row for each latent, the most active first. Rows that are not images get a chart of the first ten.
+    """
+    tracer, steps, device = Tracer(vae), integer("steps", steps, 2, 100), first_tensor(vae).device
+    batch = verbs.one_example(tracer, "example", example)
+    y = batch.y
+    with running(vae), seeded(0, device):
+        ys = None if y is None else y.expand(1000, *y.shape[1:])
+        some = Batch(
+            verbs.decode(vae, 256, None if ys is None else ys[:256], sample=True), None if ys is None else ys[:256]
+        )
+        shares = activity(tracer, some.to(device)).cpu()
+        draws, z = verbs.prior_draws(vae, 1000, ys), tracer.embed(batch).cpu()
+    latents = shares.argsort(descending=True)[: min(int((shares > ACTIVE).sum()), MAX_TILES // steps)].tolist()
+    if not latents:
+        raise ValueError("no latent is active, so there is nothing to vary: the model ignores z, or is not trained")
+    z = z.repeat(len(latents), steps, 1)
+    for row, latent in enumerate(latents):
+        z[row, :, latent] = draws[:, latent].quantile(torch.linspace(0.02, 0.98, steps, dtype=z.dtype))
+    x = verbs.decode(vae, z.flatten(0, 1), None if y is None else y.expand(len(latents) * steps, *y.shape[1:]))
+    if not is_image(vae.shape):
+        return charts.traces(x.reshape(len(latents), steps, -1), latents, vae.schema.columns)
+    return _sheet(x, steps, None)
 
 
 def manifold(vae: Model, size: int = 20, *, y: Any = None, limits: Limits = None) -> Picture:

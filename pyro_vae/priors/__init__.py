@@ -7,6 +7,9 @@ from .normal import Normal  # first, since the registry lists names in the order
 from .autoregressive import MAF, NSF
 from .mixtures import Mixture, Vamp
 
+# isort: split
+from .flow_matching import FlowMatching
+
 PRIORS.mark_built_in()
 
-__all__ = ["MAF", "NSF", "Mixture", "Normal", "Vamp"]
+__all__ = ["MAF", "NSF", "FlowMatching", "Mixture", "Normal", "Vamp"]

@@ -4,21 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.distributions import Distribution
 
 from ..distributions import flows
-from ..registry import BuiltIn, register_prior
+from ..parts.network import ContextPart
+from ..registry import register_prior
 
 
-class FlowPrior(BuiltIn):
+class FlowPrior(ContextPart):
     """A Zuko flow over the standard normal."""
 
-    def __init__(self, *arguments: Any, **options: Any):
-        super().__init__()
-        self.flow = flows.autoregressive(*arguments, **options)
+    def __init__(self, *arguments: Any, context: int, **options: Any):
+        super().__init__(context)
+        self.flow = flows.autoregressive(*arguments, context=context, **options)
 
-    def forward(self) -> Distribution:
-        return flows.with_fast_sampling(self.flow)
+    def forward(self, y: Tensor | None = None) -> Distribution:
+        return flows.with_fast_sampling(self.flow, self.scaled(y))
 
     @staticmethod
     def defaults(shape: tuple[int, ...]) -> dict[str, Any]:
@@ -40,9 +42,16 @@ class MAF(FlowPrior):
     capturable = True
 
     def __init__(
-        self, latent: int, transforms: int = 3, hidden_features: Sequence[int] = (256, 256), randperm: bool = False
+        self,
+        latent: int,
+        transforms: int = 3,
+        hidden_features: Sequence[int] = (256, 256),
+        randperm: bool = False,
+        context: int = 0,
     ):
-        super().__init__(latent, transforms, hidden_features, 8 if latent == 1 else None, randperm=randperm)
+        super().__init__(
+            latent, transforms, hidden_features, 8 if latent == 1 else None, randperm=randperm, context=context
+        )
 
 
 @register_prior("nsf")
@@ -62,5 +71,6 @@ class NSF(FlowPrior):
         hidden_features: Sequence[int] = (128, 128),
         randperm: bool = False,
         bins: int = 4,
+        context: int = 0,
     ):
-        super().__init__(latent, transforms, hidden_features, bins, randperm=randperm)
+        super().__init__(latent, transforms, hidden_features, bins, randperm=randperm, context=context)

@@ -5,58 +5,63 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from torch import Size, Tensor, nn
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..distributions import bound
+from ..distributions.mixtures import CoupledNormals, MixtureOf
 from ..limits import integer, reserve
+from ..parts.network import ContextPart, shifts
 from ..parts.scaling import Scaler
 from ..registry import BuiltIn, register_prior
 
 
-class MixtureOf(Distribution):
-    """A mixture of the batch of distributions `components`, with the weights softmax(`logits`)."""
-
-    arg_constraints: dict = {}  # noqa: RUF012
-
-    def __init__(self, components: Distribution, logits: Tensor):
-        super().__init__(event_shape=components.event_shape, validate_args=False)
-        self.components, self.logits = components, logits
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return (self.components.log_prob(value.unsqueeze(-2)) + self.logits.log_softmax(0)).logsumexp(-1)
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        # Each component makes only as many draws as the most chosen one needs.
-        shape = Size(sample_shape)
-        if not shape.numel():
-            return self.logits.new_empty(*shape, *self.event_shape)
-        chosen = torch.multinomial(self.logits.softmax(0), shape.numel(), replacement=True)
-        ranked, order = chosen.sort(stable=True)
-        turn = torch.arange(len(chosen), device=chosen.device) - torch.searchsorted(ranked, ranked)
-        draws = self.components.sample(Size([int(turn.max()) + 1]))
-        return draws[turn, ranked][order.argsort()].reshape(*shape, *self.event_shape)
-
-
 @register_prior("mixture")
-class Mixture(BuiltIn):
-    """Gaussians with learned weights, means and diagonal scales.
+class Mixture(ContextPart):
+    """Gaussians with learned weights, means and covariances. Conditioned, all but the correlations depend on `y`.
 
     Args:
         components: The number of Gaussians.
+        covariance: `"full"` or `"diagonal"`. By default full, unless a row has 32 cells or fewer, that would
+            take over two million weights, or the weights that are loaded are diagonal.
     """
 
     capturable = True
 
-    def __init__(self, latent: int, components: int = 32):
-        super().__init__()
-        reserve(integer("components", components) * latent)
+    def __init__(self, latent: int, components: int = 32, covariance: str | None = None, context: int = 0):
+        super().__init__(context)
+        if covariance not in (None, "full", "diagonal"):
+            raise ValueError(f"covariance must be 'full' or 'diagonal', not {covariance!r}")
+        self.covariance = covariance
+        full = covariance == "full" or (covariance is None and integer("components", components) * latent**2 <= 2**21)
+        # The default's are not counted, or a file that holds only diagonal ones would seem too small for its model.
+        reserve(integer("components", components) * latent * (latent if covariance == "full" else 1))
         self.logits = nn.Parameter(torch.zeros(components))
         self.loc = nn.Parameter(torch.randn(components, latent) / math.sqrt(latent))
         self.log_scale = nn.Parameter(torch.zeros(components, latent))
+        self.coupling = nn.Parameter(torch.zeros(components, latent, latent)) if full else None
+        self.shifts = shifts(context, (components, 1 + 2 * latent))
 
-    def forward(self) -> Distribution:
-        return MixtureOf(dist.Normal(self.loc, bound(self.log_scale, 8).exp()).to_event(1), self.logits)
+    @staticmethod
+    def defaults(shape: tuple[int, ...]) -> dict[str, Any]:
+        # Narrow tables seldom have many rows, and on a few hundred full covariances lose nats.
+        return {"covariance": "diagonal"} if math.prod(shape) <= 32 else {}
+
+    def forward(self, y: Tensor | None = None) -> Distribution:
+        y = self.scaled(y)
+        logits, loc, log_scale = self.logits, self.loc, self.log_scale
+        if self.shifts is not None:
+            moves = self.shifts(y).split([1, loc.shape[1], loc.shape[1]], -1)
+            logits, loc, log_scale = logits + moves[0].squeeze(-1), loc + moves[1], log_scale + moves[2]
+        scale = bound(log_scale, 8).exp()
+        if self.coupling is None:
+            return MixtureOf(dist.Normal(loc, scale).to_event(1), logits)
+        return MixtureOf(CoupledNormals(loc, scale, self.coupling), logits)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        if self.covariance is None and prefix + "loc" in state and prefix + "coupling" not in state:
+            self.coupling = None  # format 1 had only diagonal ones
+        super()._load_from_state_dict(state, prefix, *arguments)
 
 
 @register_prior("vamp")

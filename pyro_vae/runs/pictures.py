@@ -47,6 +47,7 @@ class Pictures:
             lambda: plot.grid(verbs.decode(model, 64, y), limits=limits),
         ]
         if self.has_plane:
-            drawings.append(partial(plot.manifold, model, y=None if y is None else y[0], limits=limits))
+            first = None if y is None else model.schema.label(int(y[0])) if model.classes else y[0]
+            drawings.append(partial(plot.manifold, model, y=first, limits=limits))
         sheets = {f"{name}/{epoch:04}.png": drawing for name, drawing in zip(SHEETS, drawings, strict=False)}
         return sheets | ({"data.png": partial(plot.grid, self.training.x[:64], limits=limits)} if epoch == 1 else {})

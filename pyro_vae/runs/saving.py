@@ -28,6 +28,7 @@ def describe(model: Model) -> dict[str, Any]:
         "stated_by": type(model).__name__ if model.overrides_statement() else None,
     }
     settings = {name: getattr(model.schema, name) for name in ("shape", "classes", "context", "missing")}
+    settings["classes"] = model.schema.class_names or model.schema.classes
     return {"arguments": config | settings, "dtype": str(first_tensor(model).dtype), **subclass}
 
 

@@ -19,6 +19,8 @@ class History:
         skipped: The steps left out because their loss or gradient was not finite.
         best_epoch: The epoch, counted from 1, whose weights early stopping kept.
         run_dir: The folder that the run was recorded in.
+        is_elbo: False under a prior with a loss of its own. The losses are then the −ELBO under a standard
+            normal prior plus that loss, and only `evaluate` gives the model's ELBO.
     """
 
     train_loss: list[float] = field(default_factory=list)
@@ -28,6 +30,7 @@ class History:
     skipped: list[int] = field(default_factory=list)
     best_epoch: int | None = None
     run_dir: Path | None = None
+    is_elbo: bool = True
 
     def __len__(self) -> int:
         return len(self.train_loss)
@@ -48,6 +51,8 @@ class History:
         ]
         if len(lines) > 10:
             lines[3:-5] = [f"{'...':>5}"]
+        if not self.is_elbo:
+            lines.append("the losses include the prior's own, so they are no ELBO: see evaluate")
         if self.best_epoch:
             lines.append(f"kept the weights of epoch {self.best_epoch}")
         if any(self.skipped):

@@ -31,9 +31,11 @@ def initialize(model: Model, rows: Rows, sample: Batch, kinds: Iterable[str]) ->
         with _visiting(model, CPU if device.type == "mps" else device):
             anchor = first_tensor(model)
             x, y = with_rare_values(sample, rows).to(anchor.device)
-            given = Batch(x, None if y is None else schema.one_hot(y, anchor.dtype))
+            y = None if y is None else schema.one_hot(y, anchor.dtype)
             for kind in reversed(kinds):  # the prior comes last, since it may use the encoder
-                initializing.initialize(model.parts[kind], given, anchor.dtype)
+                # A prior that borrows a conditioned encoder needs the contexts too.
+                shown = y if kind in model.config.conditioned or kind == "prior" else None
+                initializing.initialize(model.parts[kind], Batch(x, shown), anchor.dtype)
     names: Any = {"columns": rows.schema.columns, "context_columns": rows.schema.context_columns}
     model.schema = replace(schema, **names, unseen_labels=tuple(sorted(labels)), empty_cells=tuple(sorted(cells)))
 

@@ -11,7 +11,7 @@ import torch
 
 from ..data import Batch, Rows
 from ..data.survey import seems_sorted
-from ..inference.estimates import active_units, estimates
+from ..inference.estimates import active_units, check_supports
 from ..inference.tracer import Tracer
 from ..parts import initializing
 from ..progress import Bar
@@ -54,7 +54,7 @@ class Loop:
     ):
         self.tracer, self.model, self.data, self.processes = tracer, tracer.model, data, processes
         self.seed, self.device = saved["seed"] if saved else seed, processes.device
-        self.history = History()
+        self.history = History(is_elbo=not tracer.structure.own_loss)
         self.best: dict[str, Any] | None = None  # the epoch, loss and weights that early stopping would keep
         self.held = HeldOut(*saved["held_out"]) if saved else data.hold_out(request, self.model.untrained_rows)
         self.rows, val, stop = data.split(self.held)
@@ -64,9 +64,8 @@ class Loop:
             self.plan = make_plan(request, tracer, self.rows, stop is not None, saved and saved["config"]["training"])
             # Real rows give each `pyro.param` its first value, and show a posterior outside the prior's support.
             with running(self.model):
-                estimates(
-                    tracer, self.sample.pick(slice(min(tracer.capacity, self.plan.batch_size))).to(self.device), 1
-                )
+                some = self.sample.pick(slice(min(tracer.capacity, self.plan.batch_size)))
+                check_supports(tracer, tracer.run(some.to(self.device)))
         self.watched = stop if stop is not None else val if self.plan.patience else None
         self.trainer = Trainer(tracer, self.plan, request, processes)
 
@@ -106,6 +105,7 @@ class Loop:
     def set_state(self, state: dict[str, Any]) -> None:
         """Bring the model to where a saved run stopped."""
         self.model.load_state_dict(state["weights"])
+        self.trainer = self.trainer.renewed()  # loading may have changed which weights there are
         learning.set_record(self.model, state["learned"])
         self.trainer.optim.set_state(state["optimizer"])
         self.trainer.streak.fill_(state["streak"])
@@ -204,7 +204,7 @@ class Loop:
         mine = torch.arange(len(rows))[self.processes.share]
         with seeded(self.seed + self.processes.rank, self.device):
             for batch in rows.subset(mine).read(max(1, self.tracer.capacity // draws)) if len(mine) else ():
-                total += self.trainer.evaluate_loss(*batch, elbo_draws=draws)
+                total += self.trainer.evaluate_loss(batch, elbo_draws=draws)
         self.processes.add(total)
         return float(total) / len(rows)
 

@@ -15,7 +15,7 @@ from ..data import Arrays, Batch, Rows, Schema
 from ..distributions import is_gaussian, support
 from ..inference.structure import arguments
 from ..inference.tracer import Tracer
-from ..inference.traces import Run, total
+from ..inference.traces import Run, own_loss, scored_as, total
 from ..inference.verbs import per_row
 from ..parts.sites import OwnSites
 from ..runtime import first_tensor, mode
@@ -28,6 +28,10 @@ class Loss(NamedTuple):
     negative_elbo: Tensor
     kl: Tensor
 
+    def plus(self, own: Tensor) -> "Loss":
+        """With a prior's own loss added to what is minimised and to what is reported."""
+        return Loss(self.surrogate + own, self.negative_elbo + own.detach(), self.kl)
+
 
 class Objective(Trace_ELBO):
     """The ELBO or the importance-weighted bound of each row (Burda and others, 2016). It reads no scalar.
@@ -37,26 +41,23 @@ class Objective(Trace_ELBO):
     and others, 2019). Other continuous sites take plain gradients: scoring a draw again is slow for a flow, and the
     score's mean is not zero if the support moves. A discrete site takes the score-function gradient, in which the
     row's other draws are the baseline of each (Mnih and Rezende, 2016).
+
+    A prior with a loss of its own learns by that from the posterior's draws. The encoder is then held to the
+    standard normal, since an arbitrary loss is no density: following it, the latents could shrink or grow for ever.
     """
 
-    def __init__(self, tracer: Tracer, kl_weight: Tensor, draws: int = 1, importance: bool = False):
+    def __init__(
+        self, tracer: Tracer, kl_weight: Tensor, draws: int = 1, importance: bool = False, free_bits: float = 0
+    ):
         super().__init__(num_particles=draws, vectorize_particles=True)
-        self.tracer, self.importance = tracer, importance
+        self.tracer, self.importance, self.free_bits = tracer, importance, free_bits
         self.kl_weight = kl_weight  # a tensor, since a captured step would freeze a Python number
 
     def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
-        run = self.tracer.run(Batch(*batch), self.num_particles, model, guide)
-        draws, beta, drawn = run.draws, self.kl_weight, run.drawn()
-        kl, rescored = run.kl(weighted=True), []
-        for name in kl:
-            if name in drawn and self._drops_score(run, name):
-                score = run.density(drawn[name], weighted=True, detached=True)
-                kl[name] = kl[name] - _gradient_of(score)
-                rescored.append(drawn[name])
+        run = self.tracer.run(Batch(*batch), self.num_particles, stand_in=True, model=model, guide=guide)
+        beta, drawn = self.kl_weight, run.drawn()
+        kl = {name: self._kl(run, name) for name in run.guide}
         log_weights = run.likelihood(weighted=True) - beta * total(kl.values())
-        if self.importance and rescored and (z := rescored[0]["value"]).requires_grad:
-            factor = (1 - beta + beta * log_weights.detach().softmax(0)).flatten()
-            z.register_hook(lambda grad: (grad.reshape(len(factor), -1) * factor[:, None]).reshape(grad.shape))
         bound = self._bound(log_weights)
 
         for name, site in drawn.items() if torch.is_grad_enabled() else ():
@@ -65,11 +66,29 @@ class Objective(Trace_ELBO):
             elif support(site["fn"]).is_discrete and name in kl:
                 reward = -beta * kl[name]  # straight-through: every other term has a gradient through the draw
             else:
+                if self.importance and name in kl and self._drops_score(run, name):
+                    _scale_gradient(site["value"], 1 - beta + beta * log_weights.detach().softmax(0))
                 continue
             bound = bound + (self._advantage(reward.detach()) * _gradient_of(run.density(site))).sum(0)
 
-        total_kl = total(run.kl().values()).detach().sum() / draws
-        return Loss(-bound.sum(), total_kl - run.likelihood().detach().sum() / draws, total_kl)
+        total_kl = run.total_kl().detach().sum() / run.draws
+        loss = Loss(-bound.sum(), total_kl - run.likelihood().detach().sum() / run.draws, total_kl)
+        for own in run.own_losses():
+            loss = loss.plus(own.sum() / run.draws)
+        return loss
+
+    def _kl(self, run: Run, name: str) -> Tensor:
+        """A site's KL term, with the gradient that is used and the floor of `free_bits`."""
+        split = bool(self.free_bits) and run.splits(name)
+        kl = run.kl(name, weighted=True, split=split)
+        if run.guide[name]["is_observed"]:
+            return kl
+        if self._drops_score(run, name):
+            kl = kl - _gradient_of(run.density(run.guide[name], weighted=True, detached=True, split=split))
+        if self.free_bits:
+            floor = self.free_bits * (1 if split else self.tracer.structure.latents[name].width)
+            kl = torch.where(kl.detach().mean((0, 1)) > floor, kl, floor)
+        return kl.sum(2) if split else kl
 
     def _drops_score(self, run: Run, name: str) -> bool:
         site = run.guide[name]
@@ -113,6 +132,12 @@ class Objective(Trace_ELBO):
 def _gradient_of(value: Tensor) -> Tensor:
     """Zero, with the gradient of `value`."""
     return value - value.detach()
+
+
+def _scale_gradient(z: Tensor, factor: Tensor) -> None:
+    """Multiply the gradient that reaches `z` by a factor for each draw and row."""
+    if z.requires_grad:
+        z.register_hook(lambda grad: (grad.reshape(factor.numel(), -1) * factor.reshape(-1, 1)).reshape(grad.shape))
 
 
 class StockObjective(Objective):
@@ -162,9 +187,12 @@ class PriorObjective(Objective):
     def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
         vae = self.tracer.model
         likelihood, posterior, z = batch[0].to(first_tensor(vae)).split([1, 1, vae.latent], -1)
-        log_prior = vae.prior().log_prob(z).sum()
+        y = batch[1] if len(batch) > 1 else None
+        site = {"fn": vae.run_prior(None if y is None else vae.schema.one_hot(y, z.dtype)), "value": z}
+        log_prior = scored_as(site, stand_in=True).log_prob(z).sum()
         kl = posterior.sum() - log_prior.detach()
-        return Loss(-log_prior, kl - likelihood.sum(), kl)
+        loss = Loss(-log_prior, kl - likelihood.sum(), kl)
+        return loss.plus(own_loss(site)(z).sum()) if own_loss(site) else loss
 
 
 def posterior_draws(tracer: Tracer, rows: Rows, epochs: int) -> list[Rows]:
@@ -175,12 +203,16 @@ def posterior_draws(tracer: Tracer, rows: Rows, epochs: int) -> list[Rows]:
     latent = tracer.model.latent
     count = max(1, min(epochs, 32, 2**26 // (len(rows) * latent)))
 
+    ys: list[Tensor] = []
+
     def draw(batch: Batch) -> Tensor:
+        ys.extend(() if batch.y is None else [batch.y.cpu()])
         run = tracer.run(batch)
         q = run.guide["z"]["fn"]
         z = q(torch.Size([count]))
-        columns = [run.likelihood().expand(count, -1)[..., None], q.log_prob(z)[..., None], z]
+        columns = [run.likelihood().expand(count, -1)[..., None], q.log_prob(z)[..., None], z.to(run.likelihood())]
         return torch.cat(columns, -1).transpose(0, 1)
 
     table = per_row(tracer, rows, draw)
-    return [Arrays(Schema((latent + 2,)), table[:, k]) for k in range(count)]
+    schema, y = Schema((latent + 2,), rows.schema.classes, rows.schema.context), torch.cat(ys) if ys else None
+    return [Arrays(schema, table[:, k], y) for k in range(count)]

@@ -17,7 +17,7 @@ def _kernel_can_skip(tensor: Tensor) -> bool:
 
 
 class AdamW(PyroOptim):
-    """Torch's fused AdamW kernel, with the plan's schedule, decay and clipping.
+    """Torch's fused AdamW kernel, with the plan's decay and clipping.
 
     The kernel clips, and skips a non-finite step, without a wait for the device. It is called directly, with
     one step count for all the weights: `torch.optim.AdamW` spends a fifth of a small model's step on its own.
@@ -37,10 +37,7 @@ class AdamW(PyroOptim):
             if (members := [k for k, weight in enumerate(weights) if (weight in decayed) == wanted])
         ]
 
-    def schedule(self, step: int) -> None:
-        """Set the learning rate for the run's step of this number."""
-        assert self.plan.lr
-        lr = self.plan.lr * self.plan.rate(step)
+    def set_lr(self, lr: float) -> None:
         self.lr = self.lr.fill_(lr) if isinstance(self.lr, Tensor) else lr
 
     @torch.no_grad()
@@ -95,9 +92,6 @@ class UserOptimizer(PyroOptim):
         self.inner: Any = make(list(weights))
         if not isinstance(self.inner, torch.optim.Optimizer):
             raise TypeError(f"optimizer must return a torch optimizer, not a {type(self.inner).__name__}")
-
-    def schedule(self, step: int) -> None:
-        """The learning rate is the caller's."""
 
     def __call__(self, norm: Tensor, finite: Tensor) -> None:  # type: ignore[override]
         inner = self.inner

@@ -18,6 +18,8 @@ from ..parts.contract import Borrowed
 from ..parts.python_state import has_hooks, is_capturable
 from ..runtime import first_tensor
 
+Curve = Callable[[float], float]  #: a function of the fraction of the run that is done
+
 SMALL = 10_000  #: with fewer rows than this and no `epochs`, training stops early
 DECAYING = "linear rise over 100 steps or a twentieth of the run, then linear decay to zero"
 CONSTANT = "linear rise over 100 steps or fewer, then constant"
@@ -32,31 +34,41 @@ class Request:
 
     epochs: int | None = None
     batch_size: int | None = None
-    lr: float | None = None
+    lr: float | Curve | None = None
     optimizer: Callable | None = None
     objective: Any = "elbo"
-    beta: float = 1.0
+    beta: float | Curve = 1.0
     warmup: float | None = None
     patience: int | None = None
     only: str | None = None
     precision: str = "auto"
+    free_bits: float = 0.0
     own_loop: bool = False  #: the caller takes the steps, so without `epochs` the run has no known end
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "patience"):
             if getattr(self, name) is not None:
                 integer(name, getattr(self, name))
-        for name in ("lr", "warmup"):
-            if getattr(self, name) is not None:
-                number(name, getattr(self, name), zero=name == "warmup")
-        number("beta", self.beta, zero=True)
+        for name in ("lr", "beta", "warmup", "free_bits"):
+            value = getattr(self, name)
+            if callable(value) and name in ("lr", "beta"):
+                for point in range(1001):  # a bad value is better found now than an hour into the run
+                    value_at(name, value, point / 1000)
+                if self.own_loop and self.epochs is None:
+                    raise ValueError(f"{name} is a function of the fraction of the run that is done, so give epochs")
+            elif value is not None or name in ("beta", "free_bits"):
+                number(name, value, zero=name != "lr")
+        if callable(self.beta) and self.warmup:
+            raise ValueError("beta is a function, so put the warmup into it")
+        if self.free_bits and self.objective != "elbo":
+            raise ValueError("free_bits is a floor for the ELBO's KL term: leave out objective")
         _draws(self.objective)
         if self.precision not in ("auto", "float32"):
             raise ValueError(f"precision must be 'auto' or 'float32', not {self.precision!r}")
         if self.only not in (None, "prior"):
             raise ValueError(f"only must be 'prior' or None, not {self.only!r}")
-        if self.only and (self.objective != "elbo" or self.beta != 1 or self.warmup):
-            raise ValueError("only='prior' maximises the plain ELBO: leave out objective, beta and warmup")
+        if self.only and (self.objective != "elbo" or self.beta != 1 or self.warmup or self.free_bits):
+            raise ValueError("only='prior' maximises the plain ELBO: leave out objective, beta, warmup and free_bits")
         if self.optimizer is not None and not callable(self.optimizer):
             raise TypeError("optimizer must be a function, such as lambda p: torch.optim.Adam(p, lr=1e-3)")
         if self.optimizer is not None and self.lr is not None:
@@ -71,8 +83,16 @@ class Request:
     def stated(self) -> list[str]:
         """The fields of a `Plan` that follow from what the caller said, and from no default that may change."""
         optional = ("epochs", "batch_size", "lr", "warmup", "patience")
-        always = ["objective", "draws", "beta", "only", "precision", "optimizer"]
+        always = ["objective", "draws", "beta", "only", "precision", "optimizer", "free_bits"]
         return always + [name for name in optional if getattr(self, name) is not None]
+
+
+def value_at(name: str, curve: Curve, fraction: float) -> float:
+    try:
+        value: Any = curve(fraction)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a number, or a function of the fraction of the run that is done") from error
+    return number(f"{name}({fraction:g})", value.item() if isinstance(value, torch.Tensor) else value, zero=True)
 
 
 def _draws(objective: Any) -> int:
@@ -99,7 +119,7 @@ class Plan:
     steps: int  #: in an epoch
     objective: str
     draws: int
-    beta: float
+    beta: float | tuple[float, ...]  #: a function is recorded by its values at each tenth of the run
     warmup: float  #: in epochs
     patience: int | None
     only: str | None
@@ -108,29 +128,16 @@ class Plan:
     captured: bool = False
     optimizer: str = "given"
     schedule: str | None = None
-    lr: float | None = None
+    lr: float | tuple[float, ...] | None = None
     betas: tuple[float, float] | None = None
     weight_decay: float | None = None
     clip: float | None = None
-
-    @property
-    def decays(self) -> bool:
-        """Whether the learning rate ends at zero."""
-        return self.schedule not in (None, CONSTANT)
+    free_bits: float = 0.0
 
     def captured_sizes(self) -> list[int]:
         """The sizes of the batches whose step is captured. An epoch's short last batch comes only once in each."""
         last = [self.rows % self.batch_size] if self.epochs >= CAPTURE_STEPS else []
         return [self.batch_size, *last] if self.captured else []
-
-    def kl_weight(self, step: int) -> float:
-        return self.beta * min(1.0, (step + 1) / (self.warmup * self.steps)) if self.warmup else self.beta
-
-    def rate(self, step: int) -> float:
-        """The learning rate as a fraction of its peak."""
-        total = self.epochs * self.steps
-        rise = (step + 1) / math.ceil(min(100, total / 20))
-        return max(0.0, min(rise, 1 - step / total if self.decays else 1))
 
 
 def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: dict[str, Any] | None = None) -> Plan:
@@ -138,8 +145,9 @@ def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: 
     model, width, anchor = tracer.model, tracer.structure.width, first_tensor(tracer.model)
     plan = _choose(request, tracer, rows, stops) if saved is None else Plan(**saved)
     # These two follow from the machine, which may change between the sittings of a run.
-    largest = max((p.numel() for net in model.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
-    repays_bf16 = not plan.only and largest * plan.batch_size * plan.draws >= 2**23
+    trained = model.prior if plan.only else model
+    largest = max((p.numel() for net in trained.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
+    repays_bf16 = largest * plan.batch_size * plan.draws >= 2**23
     cells = width * plan.batch_size * plan.draws
     light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and width < CAPTURE_WIDTH
     repays_capture = light and plan.epochs * plan.steps >= CAPTURE_STEPS and not isinstance(request.objective, ELBO)
@@ -151,9 +159,11 @@ def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: 
 
 
 def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
-    count, draws = len(rows), _draws(request.objective)
+    count, draws, own_loss = len(rows), _draws(request.objective), tracer.structure.own_loss
     objective = "elbo" if draws == 1 else "iwae"
     if isinstance(request.objective, ELBO):
+        if own_loss:
+            raise ValueError("the prior has a loss of its own, which a Pyro ELBO cannot follow: use objective='elbo'")
         objective, draws = type(request.objective).__name__, request.objective.num_particles
     elif tracer.structure.discrete:
         draws = max(draws, 2)  # each is the baseline of the other's gradient
@@ -165,17 +175,21 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     batch_size = min(count, int(request.batch_size or rows.batch_size or suited))
     steps = rows.steps(batch_size)
     # A single row has none to spare for early stopping.
-    budget = 20 if count == 1 else 1500 if request.only else 3000 if count < SMALL else 9400
+    budget = 20 if count == 1 else 1500 if request.only and not own_loss else 3000 if count < SMALL else 9400
     epochs = int(request.epochs or min(1000, max(3, round(budget / steps))))
 
     ours = request.optimizer is None
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
-        warmup = min(epochs / 3, 10) if ours and not request.only else 0
+        warmup = min(epochs / 3, 10) if ours and not (request.only or callable(request.beta)) else 0
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
-        "schedule": CONSTANT if request.own_loop and not request.epochs else DECAYING,
-        "lr": float(request.lr or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
+        "schedule": "given"
+        if callable(request.lr)
+        else CONSTANT
+        if request.own_loop and not request.epochs
+        else DECAYING,
+        "lr": _recorded("lr", request.lr or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
         "betas": (0.9, 0.99),
         "weight_decay": 0.1,
         "clip": 100.0,
@@ -187,13 +201,18 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         steps=steps,
         objective=objective,
         draws=draws,
-        beta=float(request.beta),
+        beta=_recorded("beta", request.beta),
         warmup=float(warmup),
         patience=int(request.patience) if request.patience else max(10, epochs // 5) if stops else None,
         only=request.only,
         precision=request.precision,
+        free_bits=float(request.free_bits),
         **(default_optimizer if ours else {}),
     )
+
+
+def _recorded(name: str, value: float | Curve) -> float | tuple[float, ...]:
+    return tuple(value_at(name, value, tenth / 10) for tenth in range(11)) if callable(value) else float(value)
 
 
 def may_record(model: Model, only: str | None) -> bool:

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from .. import backends
 from ..backends.kernels import FastProducts
 from ..data import Batch, Selection
-from ..inference.estimates import estimates
 from ..inference.tracer import Tracer
+from ..limits import integer
 from ..runtime import first_tensor, keeps_statistics, mode, running, turn
 from .objectives import Objective, PriorObjective, StockObjective
 from .optimizer import AdamW, UserOptimizer
 from .plan import Plan, Request, may_record
 from .processes import Processes
+from .schedule import Schedule
 
 #: What each step measures, after the gradients in the same buffer. All but the last two are sums over the rows.
 FIGURES = ("negative_elbo", "kl", "objective", "rows", "skipped")
@@ -38,14 +39,15 @@ class Trainer(SVI):
             raise ValueError(f"the {plan.only or 'model'} has no weights to train")
         anchor = first_tensor(vae)
         self.number = 0  # of the next step in the run
-        self.kl_weight = anchor.new_full((), plan.kl_weight(0))
+        self.schedule = Schedule(plan, request)
+        self.kl_weight = anchor.new_full((), self.schedule.kl_weight(0))
         self.objective: Objective
         if plan.only and not vae.overrides_statement():
             self.objective = PriorObjective(tracer, self.kl_weight)
         elif isinstance(request.objective, ELBO):
             self.objective = StockObjective(tracer, self.kl_weight, request.objective)
         else:
-            self.objective = Objective(tracer, self.kl_weight, plan.draws, importance=plan.objective == "iwae")
+            self.objective = Objective(tracer, self.kl_weight, plan.draws, plan.objective == "iwae", plan.free_bits)
 
         counts = [weight.numel() for weight in self.weights]
         self.buffer = anchor.new_zeros(sum(counts) + len(FIGURES))
@@ -86,10 +88,10 @@ class Trainer(SVI):
                 self._step(x, y)
             else:
                 batch = self._checked(x, y)
-                if self.plan.decays and self.number >= self.plan.epochs * self.plan.steps:
+                if self.schedule.ends and self.number >= self.schedule.total:
                     raise ValueError(
-                        f"the {self.plan.epochs} epochs of {self.plan.steps} steps are over, and the learning rate is "
-                        "zero: give the trainer your loop's epochs and batch_size, or leave epochs out"
+                        f"the {self.plan.epochs} epochs of {self.plan.steps} steps are over, and so is the schedule: "
+                        "give the trainer your loop's epochs and batch_size, or leave epochs out"
                     )
                 with self.stepping():
                     self._step(*batch)
@@ -101,14 +103,14 @@ class Trainer(SVI):
         Args:
             x: The rows.
             y: Their labels or contexts, for a conditional model.
-            elbo_draws: Give the plain −ELBO instead, from this many draws, whatever the objective.
+            elbo_draws: Give the loss that a `History` reports instead, from this many draws, whatever the objective.
         """
         batch = self._checked(x, y).to(self.buffer.device)
         with running(self.vae), FastProducts():
             if elbo_draws is None:
                 return super().evaluate_loss(*batch)
-            table = estimates(self.tracer, batch, elbo_draws).cpu().double()
-        return float(table[:, 2:].sum() - table[:, 1].sum())
+            plain = Objective(self.tracer, self.kl_weight, integer("elbo_draws", elbo_draws))
+            return float(plain.measure(self.model, self.guide, *batch).negative_elbo)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -122,6 +124,12 @@ class Trainer(SVI):
             finally:
                 self.prepared = False
 
+    def renewed(self) -> "Trainer":
+        """This trainer or, if the model now has other weights, a new one for those."""
+        if self._has_same_weights():
+            return self
+        return Trainer(Tracer(self.vae), self.plan, self.schedule.request, self.processes)
+
     def read_totals(self) -> dict[str, float]:
         """The sums of `FIGURES` over the steps since `reset_totals`."""
         return dict(zip(FIGURES, self.totals.tolist(), strict=True))
@@ -131,7 +139,7 @@ class Trainer(SVI):
         self.before_skip.zero_()
 
     def _checked(self, x: Any, y: Any) -> Batch:
-        rows = self.tracer.open(Batch(x, y))
+        rows = self.tracer.open(x if y is None else (x, y))
         return rows.head(len(rows))
 
     def _trainable(self) -> list[nn.Parameter]:
@@ -139,12 +147,15 @@ class Trainer(SVI):
             weight for weight in (self.vae.prior if self.plan.only else self.vae).parameters() if weight.requires_grad
         ]
 
+    def _has_same_weights(self) -> bool:
+        return list(map(id, self._trainable())) == list(map(id, self.weights))
+
     def _resting(self) -> list[nn.Module]:
         return [module for module in self.vae.children() if self.plan.only and module is not self.vae.prior]
 
     def _catch_up(self) -> None:
         """Point each `grad` at the buffer, and notice what was changed between steps."""
-        if list(map(id, self._trainable())) != list(map(id, self.weights)):
+        if not self._has_same_weights():
             raise ValueError("a callback froze, added or replaced weights: do that between two calls of fit")
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
@@ -162,8 +173,9 @@ class Trainer(SVI):
 
     def _step(self, x: Tensor | Selection | None, y: Tensor | None) -> None:
         """`x` is None where this process has no share of the batch."""
-        self.kl_weight.fill_(self.plan.kl_weight(self.number))
-        self.optim.schedule(self.number)
+        self.kl_weight.fill_(self.schedule.kl_weight(self.number))
+        if isinstance(self.optim, AdamW):
+            self.optim.set_lr(self.schedule.lr(self.number))
         self.number += 1
         if x is None:
             self.buffer.zero_()

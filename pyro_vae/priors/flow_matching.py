@@ -1,0 +1,151 @@
+"""A continuous flow that is trained by flow matching."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform, constraints
+from zuko.distributions import DiagNormal, NormalizingFlow
+from zuko.utils import broadcast
+
+from ..distributions import bound
+from ..limits import integer
+from ..nets import Net
+from ..nets.dense import Linear
+from ..parts.network import ContextPart
+from ..registry import register_prior
+from ..runtime import uses_bf16
+
+END = math.pi / 2  #: the time at which the noise has become the latents
+
+
+@register_prior("flow_matching")
+class FlowMatching(ContextPart):
+    """Noise carried along a learned velocity field (Lipman and others, 2023; Albergo and Vanden-Eijnden, 2023).
+
+    The field learns to predict the motion of u(t) = cos(t)·noise + sin(t)·z. For normal z it is zero, which is
+    where it starts. Draws and densities come from its ODE, with the exact divergence.
+
+    Args:
+        width: The width of the field's two hidden layers.
+        steps: The Runge-Kutta steps of the ODE, each with four passes through the field.
+        draws: The pairs of a time and a noise on which the loss scores each row.
+    """
+
+    capturable = True
+
+    def __init__(self, latent: int, width: int = 512, steps: int = 8, draws: int = 2, context: int = 0):
+        super().__init__(context)
+        self.steps, self.draws = integer("steps", steps, 1, 1000), integer("draws", draws, 1, 1000)
+        self.field = Velocity(latent, integer("width", width), context)
+        # The field works on standardised latents, since an encoder that was trained already may use any scale.
+        self.loc, self.log_scale = nn.Parameter(torch.zeros(latent)), nn.Parameter(torch.zeros(latent))
+
+    @staticmethod
+    def defaults(shape: tuple[int, ...]) -> dict[str, Any]:
+        return {"width": 128} if math.prod(shape) <= 256 else {}
+
+    def forward(self, y: Tensor | None = None) -> Distribution:
+        y = self.scaled(y)
+        zeros = torch.zeros_like(self.loc).expand(*(() if y is None else y.shape[:-1]), -1)
+        return NormalizingFlow(_ToNoise(self, y), DiagNormal(zeros, zeros + 1))
+
+    def loss(self, z: Tensor, y: Tensor | None = None) -> Tensor:
+        """Half the squared error of the field, for each row."""
+        log_scale = bound(self.log_scale, 8)
+        u = (z - self.loc) / log_scale.exp()
+        misfit = (u.square() / 2 + log_scale).sum(-1)  # of the normal that standardises; it adds only its gradient
+        u = u.detach().expand(self.draws, *u.shape)
+        time, noise = END * torch.rand_like(u[..., :1]), torch.randn_like(u)
+        velocity, _ = self.field(time.cos() * noise + time.sin() * u, time, self.scaled(y))
+        error = velocity - (time.cos() * u - time.sin() * noise)
+        return error.square().sum(-1).mean(0) / 2 + (misfit - misfit.detach())
+
+
+class Velocity(Net):
+    """Two hidden layers, each scaled and shifted by the time and the context.
+
+    With no more than two, the divergence has a closed form that costs one more product. Any deeper network would
+    take a pass for each latent, or an estimate whose noise biases the importance-sampled likelihood upwards.
+    """
+
+    capturable = True
+    frequencies: Tensor
+
+    def __init__(self, latent: int, width: int, context: int):
+        super().__init__((latent,), (latent,))
+        self.register_buffer("frequencies", torch.arange(1.0, 9), persistent=False)
+        self.embed, self.modulate = Linear(16 + context, 32), Linear(32, 4 * width + latent)
+        self.first, self.second, self.last = Linear(latent, width), Linear(width, width), Linear(width, latent)
+        self.sizes = [width] * 4 + [latent]
+        for weight in (*self.modulate.parameters(), *self.last.parameters()):
+            nn.init.zeros_(weight)
+
+    def paths(self) -> Tensor:
+        """For each pair of hidden units, the sum of the weights' products on the paths from a latent to itself."""
+        return self.second.weight * (self.first.weight @ self.last.weight).T
+
+    def forward(  # type: ignore[override]
+        self, u: Tensor, time: Tensor, y: Tensor | None, paths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The velocity and, given `paths()`, its divergence."""
+        features = torch.cat([(time * self.frequencies).cos(), (time * self.frequencies).sin()], -1)
+        if y is not None:
+            features = torch.cat(broadcast(features, y, ignore=1), -1)
+        dtype = torch.bfloat16 if uses_bf16.get() else u.dtype
+        gain1, shift1, gain2, shift2, slope = self.modulate(F.silu(self.embed(features.to(dtype)))).split(
+            self.sizes, -1
+        )
+        gain1, gain2 = gain1 + 1, gain2 + 1
+        input1 = torch.addcmul(shift1, gain1, self.first(u.to(dtype)))
+        input2 = torch.addcmul(shift2, gain2, self.second(F.silu(input1)))
+        velocity = self.last(F.silu(input2)).to(u.dtype) + slope * u
+        if paths is None:
+            return velocity, None
+        through = F.linear(_silu_slope(gain1, input1).to(u.dtype), paths) * _silu_slope(gain2, input2)
+        return velocity, through.sum(-1) + slope.sum(-1)
+
+
+def _silu_slope(gain: Tensor, x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return gain * sigmoid * torch.addcmul(x + 1, x, sigmoid, value=-1)
+
+
+class _ToNoise(Transform):
+    """Follows the field backwards, from latents to noise."""
+
+    domain = codomain = constraints.real_vector
+    bijective = True
+
+    def __init__(self, prior: FlowMatching, y: Tensor | None):
+        super().__init__()
+        self.prior, self.y, self.log_scale = prior, y, bound(prior.log_scale, 8)
+
+    def _call(self, z: Tensor) -> Tensor:
+        return self._integrate((z - self.prior.loc) / self.log_scale.exp(), END, 0)[0]
+
+    def _inverse(self, noise: Tensor) -> Tensor:
+        return self.prior.loc + self.log_scale.exp() * self._integrate(noise, 0, END)[0]
+
+    def call_and_ladj(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        noise, change = self._integrate((z - self.prior.loc) / self.log_scale.exp(), END, 0, self.prior.field.paths())
+        return noise, change - self.log_scale.sum()
+
+    def log_abs_det_jacobian(self, z: Tensor, noise: Tensor) -> Tensor:
+        return self.call_and_ladj(z)[1]
+
+    def _integrate(self, u: Tensor, start: float, stop: float, paths: Tensor | None = None) -> tuple[Tensor, Any]:
+        """The classical Runge-Kutta method, for the point and, given `paths`, for the log of its volume."""
+        size, log_volume = (stop - start) / self.prior.steps, 0
+        for step in range(self.prior.steps):
+            velocity, moved = torch.zeros_like(u), u
+            for ahead, weight in ((0, 1 / 6), (0.5, 1 / 3), (0.5, 1 / 3), (1, 1 / 6)):
+                time = u.new_full((1,), start + (step + ahead) * size)
+                velocity, divergence = self.prior.field(u + ahead * size * velocity, time, self.y, paths)
+                moved = moved + weight * size * velocity
+                if divergence is not None:
+                    log_volume = log_volume + weight * size * divergence
+            u = moved
+        return u, log_volume

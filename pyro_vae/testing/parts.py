@@ -1,0 +1,167 @@
+"""The stages of a check."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Size, Tensor, nn
+from torch.distributions import Distribution, constraints
+
+from ..distributions import support
+from ..distributions.adapter import Adapter
+from ..parts import contract
+from ..registry import Spec
+from ..runtime import first_tensor, isolated, seeded
+from ..vae import VAE
+from .density import check_density, require
+
+
+def check_prior(prior: Spec, latent: int | None = None, **settings: Any) -> None:
+    """Check shapes, normalisation, draws, far gradients, moves and reloading.
+
+    The density is integrated over the support that the distribution declares, or else over all real vectors.
+
+    Args:
+        prior: The prior.
+        latent: By default a module's own, or 2. Above about 8, only gross errors of density are found.
+        settings: More arguments for the `VAE` that it is tried in, such as `shape`.
+    """
+    _check("prior", prior, latent, settings)
+
+
+def check_encoder(encoder: Spec, shape: tuple[int, ...] = (4,), latent: int | None = None, **settings: Any) -> None:
+    """As `check_prior`, for an encoder of rows of this shape. It also checks leading axes and `rsample`."""
+    _check("encoder", encoder, latent, {"shape": shape, **settings})
+
+
+def check_decoder(decoder: Spec, shape: tuple[int, ...] = (2,), latent: int | None = None, **settings: Any) -> None:
+    """As `check_prior`, for a decoder to rows of this shape. It also checks leading axes."""
+    _check("decoder", decoder, latent, {"shape": shape, **settings})
+
+
+def _check(kind: str, spec: Spec, latent: int | None, settings: dict[str, Any]) -> None:
+    def build(seed: int) -> VAE:
+        given = copy.deepcopy(spec).cpu() if isinstance(spec, nn.Module) else spec
+        size = latent or (None if isinstance(spec, nn.Module) else 2)
+        with seeded(seed):
+            return VAE(**{"shape": (4,), kind: given, "latent": size, **settings}).float().eval()
+
+    with isolated(), seeded(0):
+        with _stage(kind, "has the wrong shape, or cannot be built"):
+            vae = build(0)
+        for parameter in vae.parts[kind].parameters():
+            parameter.data += (
+                0.2 * torch.randn_like(parameter) / math.sqrt(parameter[0].numel() if parameter.ndim > 1 else 1)
+            )
+        given = torch.randn(3, vae.latent) if kind == "decoder" else torch.rand(3, *vae.shape).round()
+        with _stage(kind, "has the wrong shape"), torch.no_grad():
+            _shapes(vae, kind, given)
+        with _stage(kind, "is not a proper distribution"), torch.no_grad():
+            try:
+                check_density(_distribution(vae, kind, given[:1]))
+            except NotImplementedError:  # a prior with a loss of its own need have no density
+                if _own_loss(vae, kind, torch.zeros(1, vae.latent)) is None:
+                    raise
+        with _stage(kind, "has bad gradients"):
+            _gradients(vae, kind, given)
+        with _stage(kind, "does not follow .to(); keep its tensors in parameters or buffers"):
+            _moves(vae, kind, given)
+        with _stage(kind, "does not survive reloading; keep its state in parameters or buffers"), torch.no_grad():
+            twin = build(1)
+            twin.load_state_dict(vae.state_dict())
+            value = _distribution(vae, kind, given).sample(Size([8]))
+            before, after = (_score(model, kind, given, value) for model in (vae, twin))
+            require(torch.allclose(before, after), "built under another seed, it gives other densities")
+
+
+@contextmanager
+def _stage(kind: str, complaint: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever a part raises is a finding
+        raise AssertionError(f"the {kind} {complaint}: {str(error) or type(error).__name__}") from error
+
+
+def _distribution(vae: VAE, kind: str, given: Tensor) -> Distribution:
+    """The part's distribution at some rows or latents, of which a conditioned prior takes only the number."""
+    given, width = given.to(first_tensor(vae)), vae.schema.y_width if kind in vae.config.conditioned else 0
+    leading = given.shape[: -1 if kind == "decoder" else -len(vae.shape)]
+    y = given.new_ones(*leading, width) if width else None
+    if kind == "prior":
+        return contract.call_prior(vae.prior, y, given.dtype)
+    return contract.call(vae.parts[kind], given, y, given.dtype)
+
+
+def _score(vae: VAE, kind: str, given: Tensor, value: Tensor) -> Tensor:
+    """The log-density of the value. For a prior that has none, minus its own loss, under fixed noise."""
+    distribution = _distribution(vae, kind, given)
+    try:
+        return distribution.log_prob(value)
+    except NotImplementedError:
+        if (loss := _own_loss(vae, kind, value)) is None:
+            raise
+        return -loss
+
+
+def _own_loss(vae: VAE, kind: str, z: Tensor) -> Tensor | None:
+    loss = vae.run_prior(z.new_ones(1, vae.schema.y_width) if vae.schema.y_width else None) if kind == "prior" else None
+    with seeded(0):
+        return loss.loss(z) if isinstance(loss, Adapter) and loss.loss else None
+
+
+def _shapes(vae: VAE, kind: str, given: Tensor) -> None:
+    distribution = _distribution(vae, kind, torch.stack([given, given]))
+    batch = () if kind == "prior" and not (vae.schema.y_width and kind in vae.config.conditioned) else (2, len(given))
+    value = distribution.sample(Size([5]))
+    expected = (5, *batch, *(vae.shape if kind == "decoder" else (vae.latent,)))
+    require(value.shape == expected, f"with leading axes, its draws have shape {tuple(value.shape)}, not {expected}")
+    found = _score(vae, kind, torch.stack([given, given]), value).shape
+    require(found == (5, *batch), f"log_prob has shape {tuple(found)}, not {(5, *batch)}")
+
+
+def _gradients(vae: VAE, kind: str, given: Tensor) -> None:
+    weights = [p for p in vae.parts[kind].parameters() if p.requires_grad]
+    value = _distribution(vae, kind, given).sample()
+    values = support(_distribution(vae, kind, given))
+    if kind != "prior":
+        given = far = (30 * given).requires_grad_()
+    elif values is constraints.real:
+        value = far = (30 * torch.randn(64, *value.shape)).requires_grad_()
+    else:  # only its own draws are sure to lie on its support
+        value = far = value.float().requires_grad_(not values.is_discrete)
+    if kind == "encoder":
+        distribution = _distribution(vae, kind, far)
+        value = distribution.rsample() if distribution.has_rsample else distribution.sample()
+        require(value.requires_grad or not distribution.has_rsample, "rsample has no gradient")
+    for name, score in {"log-density": _score(vae, kind, given, value), "loss": _own_loss(vae, kind, value)}.items():
+        if score is None:
+            continue
+        require(score.isfinite().all(), f"far from the origin its {name} is not finite")
+        if score.requires_grad:
+            sources = [tensor for tensor in (far, *weights) if tensor.requires_grad]
+            grads = torch.autograd.grad(score.sum(), sources, materialize_grads=True)
+            require(all(grad.isfinite().all() for grad in grads), "far from the origin they are not finite")
+        else:  # a flat density has none
+            require(kind == "prior" and not weights and values is not constraints.real, f"its {name} has no gradient")
+
+
+def _moves(vae: VAE, kind: str, given: Tensor) -> None:
+    value = _distribution(vae, kind, given).sample()
+    expected, twin = _score(vae, kind, given, value), copy.deepcopy(vae).double()
+    precise = _distribution(twin, kind, given)
+    found = _score(twin, kind, given, value.double() if value.is_floating_point() else value)
+    drawn = precise.sample()
+    require(found.dtype == torch.float64 and drawn.dtype != torch.float32, "after .double() it gives float32")
+    noisy = _own_loss(vae, kind, value) is not None  # a seed gives other noise in another dtype
+    require(noisy or torch.allclose(found.float(), expected, rtol=1e-3, atol=1e-2), "float32 and float64 disagree")
+
+    # With no GPU, the meta device shows a tensor left behind. It cannot run what reads values, which is allowed.
+    device = "cuda" if torch.cuda.is_available() else "meta"
+    try:
+        _score(copy.deepcopy(vae).to(device), kind, given, value.to(device))
+    except RuntimeError as error:
+        if device == "cuda" or "device" in str(error):
+            raise

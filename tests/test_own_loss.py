@@ -1,0 +1,136 @@
+"""Priors that are trained by a loss of their own, and flow matching."""
+
+import math
+
+import pytest
+import torch
+from helpers import fit, repeatably, rows, same_weights, shake, tiny
+from pyro.infer import Trace_ELBO
+from torch import nn
+from torch.distributions import Distribution
+from torch.testing import assert_close
+
+from pyro_vae import VAE, compare, plot, priors, testing
+
+
+class OnlyDraws(Distribution):
+    def __init__(self, loc):
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+        self.loc = loc
+
+    def sample(self, shape=()):
+        return self.loc.detach() + 0.1 * torch.randn_like(self.loc.expand(*shape, *self.loc.shape))
+
+
+class Centre(nn.Module):
+    """Learns the latents' mean by least squares, and has no density."""
+
+    capturable = True
+
+    def __init__(self, latent, context=0):
+        super().__init__()
+        self.loc = nn.Parameter(torch.full((max(1, context), latent), 3.0))
+
+    def forward(self, y=None):
+        return OnlyDraws(self.loc[0] if y is None else y @ self.loc)
+
+    def loss(self, z, y=None):
+        return (z - self(y).loc).square().sum(1)
+
+
+def test_the_loss_trains_the_prior_and_leaves_the_rest_as_under_a_normal():
+    sgd = {"optimizer": lambda weights: torch.optim.SGD(weights, lr=0.05), "epochs": 30}
+    own, normal = (repeatably(tiny, prior) for prior in (Centre, "normal"))
+    for vae in (own, normal):
+        repeatably(fit, vae, rows(200), **sgd)
+    assert_close(own.encoder.state_dict(), normal.encoder.state_dict(), atol=1e-4, rtol=1e-4)
+    assert_close(own.prior.loc[0].detach(), own.embed(rows(200)).mean(0), atol=0.1, rtol=0)
+    assert "no ELBO" in repr(own.history) and own.history.train_loss[-1] > normal.history.train_loss[-1]
+
+
+@pytest.mark.parametrize("objective", ["elbo", "iwae"])
+def test_a_conditioned_loss_gets_each_rows_y(objective):
+    y = torch.arange(200) % 2
+    data = (y[:, None].expand(-1, 6), y)
+    vae = tiny(Centre, classes=2, conditioned="prior")
+    fit(vae, data, epochs=60, lr=0.05, beta=0.1, objective=objective)
+    assert vae.generate(50, 0).mean() < 0.1 and vae.generate(50, 1).mean() > 0.9
+
+
+def test_figures_that_need_a_density_are_withheld(tmp_path):
+    testing.check_prior(Centre)
+    vae, x = tiny(Centre, missing=True), rows()
+    fit(vae, x, val=0.2, run_dir=tmp_path)
+    report = vae.evaluate(x)
+    assert {report.elbo, report.elbo_se, report.log_likelihood, report.kl, report.kl_by_site, report.kl_by_latent} == {
+        None
+    }
+    assert report.reconstruction < 0 and repr(report).count("no density") == 3
+    for verb in (vae.log_prob, vae.impute):
+        with pytest.raises(ValueError, match="needs the prior's density"):
+            verb(x)
+    assert plot.latent(vae, x).encode() and plot.manifold(vae, 3).encode()
+    result = compare({"centre": {"prior": Centre}}, x, x, seeds=2, epochs=1, progress=False)
+    assert repr(result).splitlines()[1].split()[:3] == ["centre", "-", "-"] and result.plot().encode()
+
+
+def test_mistakes_are_named():
+    class Averaged(Centre):
+        def loss(self, z):
+            return super().loss(z).mean()
+
+    with pytest.raises(ValueError, match="one number for each"):
+        tiny(Averaged)
+    with pytest.raises(ValueError, match="loss of its own"):
+        fit(tiny(Centre), rows(), objective=Trace_ELBO())
+
+
+def test_the_divergence_equals_autograds():
+    field = shake(priors.FlowMatching(5, 16, context=2).double(), 0.3).field
+    u, time, y = torch.randn(5).double(), torch.rand(1).double(), torch.randn(2).double()
+    jacobian = torch.autograd.functional.jacobian(lambda u: field(u, time, y)[0], u)
+    assert_close(field(u, time, y, field.paths())[1], jacobian.trace())
+
+
+def test_flow_matching_learns_two_moons_and_its_density_integrates_to_one():
+    def moons(count):
+        angle, side = math.pi * torch.rand(count), torch.randint(2, (count, 1)) * 2 - 1
+        return 40 + 8 * (side * torch.stack([angle.cos() + 0.5, angle.sin() - 0.25], 1) + 0.1 * torch.randn(count, 2))
+
+    prior = priors.FlowMatching(2, 64)
+    with torch.no_grad():
+        prior.loc += 38
+    optimizer = torch.optim.Adam(prior.parameters(), 0.01)
+    for step in range(1200):
+        optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / 1200)
+        optimizer.zero_grad()
+        prior.loss(moons(256)).mean().backward()
+        optimizer.step()
+    with torch.no_grad():
+        ticks, z = torch.linspace(15, 65, 201), moons(2000)
+        points = torch.cartesian_prod(ticks, ticks)
+        mass = prior().log_prob(points).exp() * 0.25**2
+        gaussian = torch.distributions.MultivariateNormal(z.mean(0), z.T.cov())
+        assert float(mass.sum()) == pytest.approx(1, abs=5e-3)
+        assert_close(prior().sample((20_000,)).T.cov(), points.T.cov(aweights=mass), atol=0.5, rtol=0.03)
+        assert prior().log_prob(z).mean() > gaussian.log_prob(z).mean() + 0.7
+
+
+def test_flow_matching_on_a_trained_model():
+    vae, x = tiny(), rows(400)
+    fit(vae, x, epochs=20, lr=0.02, beta=0.1)
+    other = vae.with_prior(("flow_matching", {"width": 32}))
+    history = fit(other, x, val=rows(401), only="prior", epochs=80, lr=0.02)
+    assert same_weights(other.encoder, vae.encoder) and history.val_loss[-1] < history.val_loss[0]
+    assert other.evaluate(x).elbo > vae.evaluate(x).elbo + 0.2
+
+
+def test_evaluate_under_flow_matching_agrees_with_quadrature():
+    vae, x = VAE(("flow_matching", {"width": 16}), shape=6, latent=1), rows(200)
+    fit(vae, x, epochs=30, lr=0.01, beta=0.3)
+    z = torch.linspace(-10, 10, 2001)[:, None, None]
+    with torch.no_grad():
+        log_prior = vae.prior().log_prob(z)
+        exact = (log_prior + vae.decoder(z).log_prob(x[:9])).exp().sum(0).mul(0.01).log().mean()
+    assert float(log_prior.exp().sum()) * 0.01 == pytest.approx(1, abs=1e-3)
+    assert vae.evaluate(x[:9], 10_000).log_likelihood == pytest.approx(float(exact), abs=0.05)
