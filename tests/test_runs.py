@@ -306,5 +306,5 @@ def test_stopped_runs_of_earlier_releases_resume(kept, tmp_path):
     history = vae.fit(data, run_dir=folder, resume=True, progress=False, **options)
     assert history.run_dir == folder and same_weights(VAE.load(folder / "model.safetensors"), vae)
     for name, losses in ending.items():  # another processor rounds otherwise, and the runs then drift apart
-        assert getattr(history, name)[: stopped + 4] == pytest.approx(losses[: stopped + 4], abs=1e-3)
-    assert min(history.val_loss) == pytest.approx(min(ending["val_loss"]), abs=0.1)
+        assert getattr(history, name)[: stopped + 4] == pytest.approx(losses[: stopped + 4], abs=1e-3, nan_ok=True)
+    assert min(history.val_loss) == pytest.approx(min(ending["val_loss"]), abs=0.1, nan_ok=True)

@@ -58,7 +58,8 @@ class FlowMatching(ContextPart):
         u = (z - self.loc) / log_scale.exp()
         misfit = (u.square() / 2 + log_scale).sum(-1)  # of the normal that standardises; it adds only its gradient
         u = u.detach().expand(self.draws, *u.shape)
-        time, noise = END * torch.rand_like(u[..., :1]), torch.randn_like(u)
+        # Late times are drawn more often, since there is most to learn where the noise is low.
+        time, noise = END * torch.rand_like(u[..., :1]).sqrt(), torch.randn_like(u)
         velocity, _ = self.field(time.cos() * noise + time.sin() * u, time, self.scaled(y))
         error = velocity - (time.cos() * u - time.sin() * noise)
         return error.square().sum(-1).mean(0) / 2 + (misfit - misfit.detach())

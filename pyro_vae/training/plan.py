@@ -174,8 +174,11 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     suited = min(256 if count >= SMALL else 64, max(8, 2**24 // (tracer.structure.width * draws)))
     batch_size = min(count, int(request.batch_size or rows.batch_size or suited))
     steps = rows.steps(batch_size)
-    # A single row has none to spare for early stopping.
-    budget = 20 if count == 1 else 1500 if request.only and not own_loss else 3000 if count < SMALL else 9400
+    budget = 3000 if count < SMALL else 9400
+    if count == 1:  # it has no row to spare for early stopping
+        budget = 20
+    elif request.only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
+        budget = 4 * budget if own_loss else 1500
     epochs = int(request.epochs or min(1000, max(3, round(budget / steps))))
 
     ours = request.optimizer is None
