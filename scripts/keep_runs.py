@@ -18,20 +18,18 @@ sys.path.insert(0, "tests")
 from helpers import stop_at
 from kept_runs import RUNS
 
-for name, (call, epoch) in RUNS.items():
+for name, call in RUNS.items():
     kept = Path(f"tests/saved/format-{FORMAT}/runs/{name}")
     if kept.exists():
         continue
     torch.manual_seed(0)
     vae, data, options = call()
-    with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
-        try:
-            vae.fit(data, run_dir=Path(folder, name), callbacks=stop_at(epoch), progress=False, **options)
-        finally:
-            shutil.copytree(Path(folder, name), kept, ignore=shutil.ignore_patterns("*.png", ".lock"))
+    history = vae.fit(data, progress=False, **options)
     torch.manual_seed(0)
     vae, data, options = call()
-    history = vae.fit(data, progress=False, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        with suppress(KeyboardInterrupt):
+            vae.fit(data, run_dir=Path(folder, name), callbacks=stop_at(len(history) // 2), progress=False, **options)
+        shutil.copytree(Path(folder, name), kept, ignore=shutil.ignore_patterns("*.png", ".lock"))
     ending = {"train_loss": history.train_loss, "val_loss": history.val_loss}
     kept.with_suffix(".json").write_text(json.dumps(ending) + "\n")
-    print(f"{name}: stopped after {epoch} of {len(history)} epochs")

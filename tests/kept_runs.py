@@ -31,8 +31,4 @@ def mixture():
     return VAE(("mixture", {"components": 3}), shape=40, latent=2, net=NET), BITS.repeat(1, 10), {"epochs": 8}
 
 
-RUNS = {
-    "mixture": (mixture, 4),
-    "table": (table, 400),
-    "loader": (loader, 4),
-}  # each call, and the epoch after which it was stopped
+RUNS = {"table": table, "loader": loader, "mixture": mixture}

@@ -23,7 +23,7 @@ def run(path, **inputs):
     [(part, {"net": net}) for net in NETS for part in ("decoder", "encoder")]
     + [("decoder", {"decoder": name, "classes": 3}) for name in DECODERS]
     + [("encoder", {"encoder": name, "missing": True, "shape": (6,), "classes": 3}) for name in ENCODERS]
-    + [("generator", {"prior": name}) for name in ("normal", "maf", "nsf")],
+    + [("generator", {"prior": name}) for name in ("normal", "maf", "nsf", "flow_matching")],
     ids=str,
 )
 @torch.no_grad()
@@ -40,7 +40,7 @@ def test_onnx_runtime_agrees(part, parts, tmp_path):
             expected = vae.embed((value, labels))
         else:
             z = value = torch.randn(count, 2)
-            if parts.get("prior") in ("maf", "nsf"):
+            if parts.get("prior") in ("maf", "nsf", "flow_matching"):
                 z = vae.prior().transform.inv(value)
             expected = vae.decoder(z, *y.values()).mean
         assert_close(run(path, input=value, **y), expected, atol=1e-4, rtol=1e-5)

@@ -75,7 +75,7 @@ def test_the_notebook_shows_each_picture_once(tmp_path):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     for cell in notebook.cells:
         pictures = sum("image/png" in output.get("data", {}) for output in cell.get("outputs", ()))
-        assert pictures == ("plot." in cell.source)
+        assert pictures == bool(re.search(r"plot[.(]", cell.source))
 
 
 @pytest.fixture(scope="module")

@@ -189,7 +189,7 @@ def test_augmented_data_resumes_and_the_same_rows_in_another_container_do(tmp_pa
 
 def test_a_format_1_run_refuses_other_data(tmp_path):
     folder = shutil.copytree(ROOT / "tests/saved/format-1/runs/table", tmp_path / "table")
-    vae, data, options = RUNS["table"][0]()
+    vae, data, options = RUNS["table"]()
     for other, changes in [(data + 1, {}), (data[:50], {}), (data, {"val": 0.2})]:
         with pytest.raises(ValueError, match="cannot resume"):
             vae.fit(other, run_dir=folder, resume=True, **options | changes)
@@ -297,7 +297,7 @@ def test_kill_in_the_middle_of_writes(tmp_path):
 @pytest.mark.parametrize("kept", KEPT, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
 def test_stopped_runs_of_earlier_releases_resume(kept, tmp_path):
     folder = shutil.copytree(kept.with_suffix(""), tmp_path / kept.stem)
-    call, stopped = RUNS[kept.stem]
+    call, stopped = RUNS[kept.stem], len((folder / "metrics.csv").read_text().splitlines()) - 1
     ending = json.loads(kept.read_text())
     vae, data, options = call()
     with pytest.raises(KeyboardInterrupt):  # so that it also goes on from a checkpoint of today's format

@@ -1,7 +1,7 @@
 """What the built-in parts share: the context that they may be given and, in encoders and decoders, a network."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -52,11 +52,11 @@ class NetworkPart(ContextPart):
 
     def __init__(self, net: NetFactory, in_shape: Shape, out_shape: Shape, context: int):
         super().__init__(context)
-        # A vector is extended by the context. An image must keep its shape, so the context is stamped onto it:
-        # mapped to an image, and added.
-        self.stamp = None
+        # A vector is extended by the context. An image must keep its shape, so the context is mapped to an image,
+        # and added.
+        self.context_image = None
         if context and len(in_shape) > 1:
-            self.stamp = MLP((context,), in_shape, hidden=())
+            self.context_image = MLP((context,), in_shape, hidden=())
         elif context:
             in_shape = (in_shape[0] + context,)
         self.net = net(in_shape, out_shape)
@@ -65,10 +65,15 @@ class NetworkPart(ContextPart):
         y = self.scaled(y)
         if y is None:
             return self.net(h)
-        if self.stamp is not None:
-            return self.net(h + self.stamp(y))
+        if self.context_image is not None:
+            return self.net(h + self.context_image(y))
         leading = torch.broadcast_shapes(h.shape[:-1], y.shape[:-1])
         return self.net(torch.cat([h.expand(*leading, -1), y.expand(*leading, -1)], -1))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        for name in [name for name in state if name.startswith(prefix + "stamp.")]:  # its name in format 1
+            state[prefix + "context_image." + name.removeprefix(prefix + "stamp.")] = state.pop(name)
+        super()._load_from_state_dict(state, prefix, *arguments)
 
 
 def shifts(context: int, out_shape: Shape) -> MLP | None:

@@ -48,7 +48,7 @@ def snapshot(model: nn.Module, ignored: tuple[str, ...] = ()) -> list[Any]:
     """A value that changes whenever a module, a tensor's memory or an attribute does, but not with the weights."""
     found: list[Any] = []
     for module in model.modules():
-        found.append(id(module))
+        found.append((id(module), type(module)))
         for name, value in vars(module).items():
             if name not in _TORCH_ATTRIBUTES and not (module is model and name in ignored):
                 found.extend(_leaves(value))

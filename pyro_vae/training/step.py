@@ -21,7 +21,7 @@ from .plan import Plan, Request, may_record
 from .processes import Processes
 from .schedule import Schedule
 
-#: What each step measures, after the gradients in the same buffer. All but the last two are sums over the rows.
+#: What each step measures, after the gradients in the same buffer. The first three are sums over the rows.
 FIGURES = ("negative_elbo", "kl", "objective", "rows", "skipped")
 
 
@@ -159,15 +159,17 @@ class Trainer(SVI):
             raise ValueError("a callback froze, added or replaced weights: do that between two calls of fit")
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
-        snapshot = [*self.vae.snapshot(), recording := may_record(self.vae, self.plan.only)]
+        snapshot, records = self.vae.snapshot(), may_record(self.vae, self.plan.only)
         if snapshot != self.snapshot:
-            # A model that changes at every step would be recorded at every step.
-            sizes = self.plan.captured_sizes() if recording and self.number != self.snapshot_step + 1 else []
+            records &= self.number != self.snapshot_step + 1  # or a model that keeps changing is recorded each time
             self.snapshot, self.snapshot_step = snapshot, self.number
             self.backend.forget()
-            self.backend.sizes = {len(range(size)[self.processes.share]) for size in sizes}
             self.norms = nn.ModuleList(filter(keeps_statistics, self.vae.modules()))
             self.statistics = [(tensor, tensor.clone()) for tensor in self.norms.buffers()]
+        if not records:
+            self.backend.forget()
+        sizes = self.plan.captured_sizes() if records else []
+        self.backend.sizes = {len(range(size)[self.processes.share]) for size in sizes}
         for tensor, kept in self.statistics:
             kept.copy_(tensor)
 
