@@ -59,9 +59,11 @@ def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None
 
 
 def cells_of(distribution: Distribution) -> Distribution:
-    """The distribution inside an `Independent` one, with any mask still on."""
-    while isinstance(distribution, (Independent, Adapter)):
-        distribution = distribution.dist if isinstance(distribution, Adapter) else distribution.base_dist
+    """The distribution inside an `Independent` one, with any mask still on. A subclass's own density is kept."""
+    if isinstance(distribution, Adapter):
+        return cells_of(distribution.dist)
+    if isinstance(distribution, Independent) and type(distribution).log_prob is Independent.log_prob:
+        return cells_of(distribution.base_dist)
     return distribution
 
 
