@@ -130,9 +130,8 @@ class Model(nn.Module):
 
     def run_encoder(self, x: Tensor, y: Tensor | None = None) -> Any:
         """The same for the encoder. `x` and `y` are as `prepare` gives them."""
-        return to_pyro(
-            contract.call(self.encoder, x, self._y_for("encoder", y), first_tensor(self).dtype), remember=True
-        )
+        distribution = contract.call(self.encoder, x, self._y_for("encoder", y), first_tensor(self).dtype)
+        return to_pyro(distribution, remember=True)
 
     def run_decoder(self, z: Tensor, y: Tensor | None = None) -> Any:
         """The same for the decoder."""

@@ -225,6 +225,24 @@ def test_a_factor_inside_a_part_counts():
     assert_close(repeatably(penalised.log_prob, rows()), repeatably(plain.log_prob, rows()) - 2)
 
 
+def test_a_penalty_may_apply_in_training_alone_but_a_latent_may_not():
+    def in_training(statement):
+        class Sometimes(VAE):
+            def model(self, x=None, y=None, *, n=1):
+                with pyro.plate("batch", len(x)):
+                    pyro.sample("x", self.decoder(pyro.sample("z", self.prior())), obs=x)
+                    if self.training:
+                        statement()
+
+        return repeatably(Sometimes, **SMALL)
+
+    plain, penalised = (in_training(lambda k=k: pyro.factor("penalty", torch.tensor(k))) for k in (0.0, -2.0))
+    losses = [repeatably(fit, vae, rows()).train_loss[0] for vae in (plain, penalised)]
+    assert losses[1] == pytest.approx(losses[0] + 2)
+    with pytest.raises(ValueError, match=r"'temperature'.* come and go"):
+        fit(in_training(draw), rows())
+
+
 class Clusters(VAE):
     """A categorical and a Bernoulli latent, few enough to sum over."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_factor
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -64,7 +65,9 @@ class Tracer:
         replayed = trace(poutine.replay(with_draws(model or self.model.model, axis, plates.depth), drawn), given)
         sites = sample_sites(drawn), sample_sites(replayed)
         for expected, found in zip(self.structure.sites, sites, strict=True):
-            if changed := found.keys() ^ expected:
+            # A penalty may well apply only in train mode, which the trial run did not see.
+            penalties = {name for name, site in found.items() if site_is_factor(site)} - set(expected)
+            if changed := (found.keys() - penalties) ^ set(expected):
                 raise ValueError(f"the sites {sorted(changed)} come and go: keep them in every run, under poutine.mask")
         return Run(*sites, plates, draws, len(batch.x), repeated=axis < draws, stand_in=stand_in)
 
@@ -144,10 +147,8 @@ class Tracer:
 
     def _join(self, sites: dict[str, Site], draws: int, rows: int, repeated: bool = False) -> Tensor:
         """The latents' values side by side."""
-        run, dtype = (
-            Run(sites, {}, self.structure.plates, draws, rows, repeated=repeated),
-            first_tensor(self.model).dtype,
-        )
+        run = Run(sites, {}, self.structure.plates, draws, rows, repeated=repeated)
+        dtype = first_tensor(self.model).dtype
         pieces = [
             run.by_row(sites[name], sites[name]["value"], event=True).to(dtype) for name in self.structure.latents
         ]
