@@ -53,7 +53,7 @@ def steps() -> None:
         times = VAE(prior, encoder).fit(train.x[:12_800], epochs=4, batch_size=256, progress=False).seconds
         return 1000 * (times[-1] - times[0]) / 150
 
-    # vamp with iaf is left out: it inverts the flow for each pair of a row and a pseudo-input, for seconds a step.
+    # vamp with iaf is left out: it inverts the flow for each pair of a row and a pseudo-input, which is far slower.
     pairs = [*((prior, "diagonal") for prior in PRIORS), ("maf", "full"), ("maf", "iaf"), ("vamp", "full")]
     results = {pair: step(*pair) for pair in pairs}
     print("\n| prior | encoder | ms a step | times maf with diagonal |\n|---|---|---|---|")
