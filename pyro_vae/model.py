@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
-from .data import Batch, Schema
+from .data import Schema
 from .data.labels import Name
+from .data.schema import move
 from .distributions import to_pyro
 from .distributions.adapter import Adapter
 from .parts import building, contract, initializing, python_state
@@ -119,7 +120,7 @@ class Model(nn.Module):
             return x, None, n
         if not schema.is_blend(y):
             y = schema.read_y(y, None if x is None and n == 1 else n, check=pyro.infer.is_validation_enabled())
-            y = schema.one_hot(Batch(y).to(anchor.device).x, anchor.dtype)
+            y = schema.one_hot(move(y, anchor.device), anchor.dtype)
         return x, y, y.shape[0]
 
     def run_prior(self, y: Tensor | None = None) -> Any:

@@ -48,7 +48,7 @@ class VAE(Model):
 
     Example:
         ```python
-        from . import VAE
+        from pyro_vae import VAE
 
         vae = VAE(prior=("maf", {"transforms": 5}), latent=16)
         z = vae.prior().sample((4,))

@@ -16,6 +16,11 @@ from .containers import as_array, take
 from .labels import Name, class_names, positions
 
 
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    tensor = tensor.float() if device.type == "mps" else tensor  # it has no float64
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 class Batch(NamedTuple):
     """Rows `x` of the model's shape and, for a conditional model, their labels or contexts `y`."""
 
@@ -23,11 +28,7 @@ class Batch(NamedTuple):
     y: Tensor | None = None
 
     def to(self, device: torch.device) -> "Batch":
-        def move(tensor: Tensor) -> Tensor:
-            tensor = tensor.float() if device.type == "mps" else tensor  # it has no float64
-            return tensor.to(device, non_blocking=device.type == "cuda")
-
-        return Batch(move(self.x), None if self.y is None else move(self.y))
+        return Batch(move(self.x, device), None if self.y is None else move(self.y, device))
 
     def tensors(self) -> tuple[Tensor, ...]:
         """`x`, and `y` if there is one, each contiguous."""

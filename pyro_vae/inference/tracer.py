@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..data import Batch, Rows, Schema, open_rows
+from ..data.schema import move
 from ..distributions import bounds, mean
 from ..model import Model
 from ..runtime import first_tensor
@@ -130,6 +131,8 @@ class Tracer:
         return self.structure.data_site
 
     def _generate(self, rows: int, y: Tensor | None) -> None:
+        """Run the model without data. `y` may be on any device, and one may serve for all rows."""
+        y = None if y is None else move(y, first_tensor(self.model).device).expand(rows, *y.shape[1:])
         _, *y_if_any = arguments(self.model, Batch(torch.empty(0), y))
         try:
             inspect.signature(self.model.model).bind(None, *y_if_any, n=rows)

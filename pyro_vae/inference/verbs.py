@@ -141,7 +141,7 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
         return anchor.new_empty(0, *model.shape, device="cpu")
 
     def compute(start: int, stop: int) -> Tensor:
-        given = None if y is None else Batch(y[start:stop]).to(anchor.device).x
+        given = y if y is None or len(y) == 1 else y[start:stop]
         return tracer.decode(stop - start if isinstance(z, int) else z[start:stop].to(anchor), given, sample=sample)
 
     most = tracer.capacity
@@ -180,7 +180,7 @@ def clusters(model: Model, data: Any) -> Tensor:
 def prior_draws(model: Model, count: int, y: Tensor | None) -> Tensor:
     """Draws from the prior, laid out as embeddings."""
     with running(model):
-        return Tracer(model).prior_draws(count, None if y is None else Batch(y).to(first_tensor(model).device).x).cpu()
+        return Tracer(model).prior_draws(count, y).cpu()
 
 
 def one_example(tracer: Tracer, name: str, data: Any) -> Batch:
@@ -202,6 +202,6 @@ def interpolate(model: Model, a: Any, b: Any, steps: int) -> Tensor:
     )
     first, last = ends[0].y, ends[1].y
     if first is None or last is None or torch.equal(first, last):
-        return decode(model, z, None if first is None else first.expand(steps, *first.shape[1:]))
+        return decode(model, z, first)
     first, last = (model.schema.one_hot(y, anchor.dtype) for y in (first, last))
     return decode(model, z, first + fractions * (last - first))

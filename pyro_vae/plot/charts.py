@@ -179,7 +179,6 @@ def latent(vae: Model, data: Any, labels: Any = None) -> Picture:
             ticks = [torch.linspace(a - (b - a) / 10, b + (b - a) / 10, 200) for a, b in zip(low, high, strict=True)]
             points = torch.stack(torch.meshgrid(*ticks, indexing="xy"), -1).to(anchor)
             y = vae.schema.typical_y(1)
-            y = None if y is None else y.to(anchor).expand(200, *y.shape[1:])
             lines = points.reshape(-1, 200, z.shape[1])
             density = (
                 torch.cat([tracer.prior_density(line, y) for line in lines]).exp().cpu().reshape(points.shape[:-1])

@@ -92,19 +92,17 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
     batch = verbs.one_example(tracer, "example", example)
     y = batch.y
     with running(vae), seeded(0, device):
-        ys = None if y is None else y.expand(1000, *y.shape[1:])
-        some = Batch(
-            verbs.decode(vae, 256, None if ys is None else ys[:256], sample=True), None if ys is None else ys[:256]
-        )
+        drawn = verbs.decode(vae, 256, y, sample=True)
+        some = Batch(drawn, None if y is None else y.expand(256, *y.shape[1:]))
         shares = activity(tracer, some.to(device)).cpu()
-        draws, z = verbs.prior_draws(vae, 1000, ys), tracer.embed(batch).cpu()
+        draws, z = verbs.prior_draws(vae, 1000, y), tracer.embed(batch).cpu()
     latents = shares.argsort(descending=True)[: min(int((shares > ACTIVE).sum()), MAX_TILES // steps)].tolist()
     if not latents:
         raise ValueError("no latent is active, so there is nothing to vary: the model ignores z, or is not trained")
     z = z.repeat(len(latents), steps, 1)
     for row, latent in enumerate(latents):
         z[row, :, latent] = draws[:, latent].quantile(torch.linspace(0.02, 0.98, steps, dtype=z.dtype))
-    x = verbs.decode(vae, z.flatten(0, 1), None if y is None else y.expand(len(latents) * steps, *y.shape[1:]))
+    x = verbs.decode(vae, z.flatten(0, 1), y)
     if not is_image(vae.shape):
         return charts.traces(x.reshape(len(latents), steps, -1), latents, vae.schema.columns)
     return _sheet(x, steps, None)
@@ -131,12 +129,12 @@ def plane(vae: Model, size: int, y: Tensor | None = None) -> Tensor:
     anchor = first_tensor(vae)
     levels = (torch.arange(size, dtype=anchor.dtype) + 0.5) / size  # on the CPU: MPS has no `ndtri`
     with running(vae), seeded(0, anchor.device):
-        site, *others = Tracer(vae).prior_sites(1, None if y is None else Batch(y).to(anchor.device).x).values()
+        site, *others = Tracer(vae).prior_sites(1, y).values()
         push = None if others or site["fn"].event_shape != (2,) else from_normal(site["fn"])
         if push:
             axes = torch.special.ndtri(levels).expand(2, -1)
         else:
-            draws = verbs.prior_draws(vae, 20_000, None if y is None else y.expand(20_000, *y.shape[1:]))
+            draws = verbs.prior_draws(vae, 20_000, y)
             axes = draws.quantile(levels, 0).T
         z = torch.cartesian_prod(axes[1].flip(0), axes[0]).flip(1).to(anchor)
         return push(z) if push else z
