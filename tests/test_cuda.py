@@ -220,6 +220,7 @@ def test_two_processes_keep_equal_weights(tmp_path):
         "fit(vae, rows(41), val=rows(9), epochs=40, batch_size=8, device='cuda:0')\n"
         "vae.save(os.environ['RANK'])\n"
         "assert vae.history.train_loss[-1] < vae.history.train_loss[0] - 0.3\n"
+        "torch.distributed.destroy_process_group()\n"
     )
     torchrun("train.py", cwd=tmp_path, gpu=True)
     assert same_weights(VAE.load(tmp_path / "0"), VAE.load(tmp_path / "1"))

@@ -69,11 +69,13 @@ def test_two_processes_train_one_model(tmp_path):
 
 
 SLOW = """
-import datetime, time
+import datetime, time, weakref
 from helpers import *
 torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=8))
 fit(tiny(), rows(), callbacks=lambda _, history: time.sleep(10 * (len(history) == 1)))
-print("done")
+world = weakref.ref(torch.distributed.group.WORLD)
+torch.distributed.destroy_process_group()
+print("done" if world() is None else "the group lives on")
 """
 
 

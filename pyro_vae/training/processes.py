@@ -4,14 +4,17 @@ import atexit
 import os
 from collections.abc import Iterable
 from datetime import timedelta
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..runtime import first_tensor
+
+#: For the default group, another with a long timeout. A group that outlives its destruction can abort the exit.
+_patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def choose_device(requested: str | torch.device | None, model: torch.nn.Module) -> torch.device:
@@ -54,7 +57,10 @@ class Processes:
     def wait_for_leader(self) -> None:
         """Wait for as long as the leader's callbacks and files take. A wait in NCCL would end after ten minutes."""
         if self.size > 1:
-            dist.barrier(_patient_group(dist.group.WORLD))
+            world = dist.group.WORLD
+            if world not in _patient_groups:
+                _patient_groups[world] = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+            dist.barrier(_patient_groups[world])
 
     def add(self, tensor: Tensor) -> None:
         """Replace the tensor by its sum over the processes."""
@@ -86,8 +92,3 @@ class Processes:
         tensor = torch.frombuffer(bytearray(value if self.leads else length), dtype=torch.uint8).to(self.device)
         self.follow([tensor])
         return tensor.cpu().numpy().tobytes()
-
-
-@lru_cache(maxsize=1)
-def _patient_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
