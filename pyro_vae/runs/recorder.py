@@ -43,11 +43,8 @@ class RunFolder:
             yield
 
     def saved_state(self, tracer: Tracer, data: TrainingData, request: Request) -> dict[str, Any] | None:
-        names = {
-            key: found and list(map(str, found))
-            for key in ("columns", "context_columns")
-            for found in [getattr(data.rows.schema, key)]
-        }
+        columns = {"columns": data.rows.schema.columns, "context_columns": data.rows.schema.context_columns}
+        names = {key: found and list(map(str, found)) for key, found in columns.items()}
         self.config = {
             "model": saving.describe(tracer.model),
             "data": data.description | names,

@@ -158,9 +158,8 @@ class Loop:
         taken, trainer.number = 0, epoch * plan.steps
         with seeded(order + 1 + self.processes.rank, self.device), trainer.stepping():
             for batch in rows.epoch(plan.batch_size, order, self.processes.share):
-                trainer.number = epoch * plan.steps + min(
-                    taken, plan.steps - 1
-                )  # a sampler's epochs may vary in length
+                # A sampler's epochs may vary in length.
+                trainer.number = epoch * plan.steps + min(taken, plan.steps - 1)
                 with uninterrupted():
                     trainer.step(*(batch if isinstance(batch, Batch) else [batch]), wait=False)
                 taken += 1
