@@ -10,8 +10,9 @@ from helpers import torchrun
 from pyro_vae.training import processes
 
 SCRIPT = """
-import json, os
+import atexit, json, os, weakref
 from helpers import *
+atexit.register(lambda: print("the group lives on" if world() else "the group is gone"))
 rank = int(os.environ["RANK"])
 x, seen, noise = rows(41, decoder="gaussian"), [], []
 
@@ -53,6 +54,7 @@ except KeyboardInterrupt:
 resumed = new()
 assert fit(resumed, x, run_dir="resumed", resume=True, **options).train_loss == result["history"]
 assert same_weights(resumed, whole)
+world = weakref.ref(torch.distributed.group.WORLD)
 Path(f"{rank}.json").write_text(json.dumps(result))
 """
 
@@ -66,6 +68,7 @@ def test_two_processes_train_one_model(tmp_path):
     assert all(first[key] == second[key] for key in ("losses", "history", "weights"))
     assert first["losses"] == pytest.approx(first["expected"], rel=0.05)
     assert (first["run_dir"], second["run_dir"]) == ("run", "None") and done.stderr.count("epoch 1/1") == 1
+    assert done.stdout.count("the group is gone") == 2  # or its threads could abort the exit
 
 
 SLOW = """

@@ -1,6 +1,7 @@
 """The processes that train one model together, as under `torchrun`. Alone, every method does nothing."""
 
 import atexit
+import importlib
 import os
 from collections.abc import Iterable
 from datetime import timedelta
@@ -12,6 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..runtime import first_tensor
+
+if "RANK" in os.environ and dist.is_available():
+    # Torch imports this module late, and its default arguments then keep the default group alive for good. The
+    # group's threads would outlive the interpreter, and now and then abort its exit. Now there is no group to keep.
+    importlib.import_module("torch.distributed.nn.functional")
 
 #: For the default group, another with a long timeout. A group that outlives its destruction can abort the exit.
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
