@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from . import plot
-from .data.opening import row_shape
+from .choosing import choose
 from .files import PathLike
 from .inference.report import Report
 from .inference.tracer import Tracer
@@ -98,8 +98,7 @@ def compare(
     """Train each variant under each seed, and evaluate it on the test rows.
 
     Args:
-        variants: For each name, arguments of `VAE` and of `fit`, or a function that makes the model. `shape`
-            is by default that of the training rows.
+        variants: For each name, arguments of `VAE.from_data` and of `fit`, or a function that makes the model.
         train: The training rows, in any container.
         test: The rows to evaluate on.
         seeds: How many seeds, counted from 0, or the seeds themselves.
@@ -146,17 +145,18 @@ def _prepare(
     if isinstance(variant, VAE) or not (isinstance(variant, Mapping) or callable(variant)):
         raise TypeError(f"the variant {name!r} must be a dict of arguments, or a function that makes a new VAE")
     given = shared | dict(variant) if isinstance(variant, Mapping) else shared
-    if unknown := given.keys() - _OF_MODEL - _OF_FIT:
+    if unknown := given.keys() - _OF_MODEL - _OF_FIT - {"types"}:
         raise TypeError(f"the variant {name!r} has {', '.join(sorted(unknown))}, which neither VAE nor fit takes here")
     arguments = {key: value for key, value in given.items() if key in _OF_MODEL}
     options = {key: value for key, value in given.items() if key in _OF_FIT}
-    if isinstance(variant, Mapping) and "shape" not in arguments:
-        arguments["shape"] = row_shape(train)
+    types = given.get("types")
 
     def make() -> VAE:  # a module among the arguments must not carry its training over to the next seed
         return VAE(**copy.deepcopy(arguments)) if isinstance(variant, Mapping) else variant()
 
     try:
+        if isinstance(variant, Mapping):
+            arguments = choose(train, types, arguments)
         Request(**{field.name: options[field.name] for field in fields(Request) if field.name in options})
         with seeded(0):
             tracer = Tracer(make())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
 from .data import Schema
 from .data.labels import Name
+from .data.layout import Layout
 from .data.schema import move
 from .distributions import to_pyro
 from .distributions.adapter import Adapter
@@ -67,6 +68,7 @@ class Model(nn.Module):
         context: int = 0,
         conditioned: Sequence[str] = contract.CONDITIONED,
         missing: bool = False,
+        layout: Layout | None = None,
     ):
         super().__init__()
         specs = {
@@ -77,7 +79,7 @@ class Model(nn.Module):
             "latent": latent,
             "conditioned": conditioned,
         }
-        settings = {"shape": shape, "classes": classes, "context": context, "missing": missing}
+        settings = {"shape": shape, "classes": classes, "context": context, "missing": missing, "layout": layout}
         # `load` hands these past a subclass's `__init__`, which need not take them.
         saved = vars(self).pop("_saved_arguments", {})
         self.schema = Schema.checked(**{key: saved.get(key, value) for key, value in settings.items()}, new=not saved)

@@ -127,8 +127,8 @@ class Recipe:
 
 
 PRIORS = Registry("prior", 1, ("shape", "encoder", "context"))
-ENCODERS = Registry("encoder", 2, ("net", "context", "missing"))
-DECODERS = Registry("decoder", 2, ("net", "context", "missing"))
+ENCODERS = Registry("encoder", 2, ("net", "context", "missing", "categories"))
+DECODERS = Registry("decoder", 2, ("net", "context", "missing", "categories"))
 NETS = Registry("net", 2)
 
 register_prior = PRIORS.register

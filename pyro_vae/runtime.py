@@ -33,8 +33,8 @@ turn = threading.RLock()
 
 
 @contextmanager
-def setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
-    """Give a flag a value for the length of a block."""
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a variable a value for the length of a block."""
     token = variable.set(value)
     try:
         yield

@@ -1,7 +1,7 @@
 """The front door: the model, and what is done with it."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .choosing import choose
 from .files import PathLike
 from .inference import verbs
 from .inference.report import Report
@@ -35,8 +36,8 @@ class VAE(Model):
     Args:
         prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp` or `flow_matching`.
         encoder: q(z|x): `diagonal`, `full` or `iaf`.
-        decoder: p(x|z): `bernoulli`, `continuous_bernoulli`, `gaussian`, `categorical`, `poisson` or
-            `negative_binomial`.
+        decoder: p(x|z): `bernoulli`, `continuous_bernoulli`, `gaussian`, `categorical`, `poisson`,
+            `negative_binomial` or `table`.
         shape: The shape of one row.
         latent: The size of z. By default that of a given module, or else 32 or the size of a row if less.
         net: The network inside built-in encoders and decoders: `resmlp`, `mlp` or `conv`. By default
@@ -45,6 +46,7 @@ class VAE(Model):
         context: The width of `y`, for a model conditioned on a real vector.
         conditioned: Which of `"prior"`, `"encoder"` and `"decoder"` see `y`.
         missing: Leave NaN cells out of the likelihood.
+        layout: How the rows are held, such as the kinds of a table's columns. `from_data` finds it.
 
     Example:
         ```python
@@ -55,6 +57,17 @@ class VAE(Model):
         assert vae.decoder(z).mean.shape == (4, 1, 28, 28)
         ```
     """
+
+    @classmethod
+    def from_data(cls, data: Any, *, types: Mapping[Hashable, str] | None = None, **arguments: Any) -> Self:
+        """An untrained model that suits the data. `vae.schema` shows what was found, and `print(vae)` what was chosen.
+
+        Args:
+            data: The training rows, in any container.
+            types: For single columns of a table: `real`, `integer`, `category`, `datetime` or `ignore`.
+            arguments: Any of `VAE`, which override the choice. The model takes a `y` only with `classes` or `context`.
+        """
+        return cls(**choose(data, types, arguments))
 
     @cached_property
     def history(self) -> History:
@@ -164,42 +177,61 @@ class VAE(Model):
         return verbs.evaluate(self, data, samples)
 
     def log_prob(self, data: Any, samples: int = 100) -> Tensor:
-        """The importance-sampled log p(x) of each row, or of its observed cells: an anomaly score."""
+        """The importance-sampled log p(x) of each row, or of its observed cells."""
         return verbs.log_prob(self, data, samples)
+
+    def anomaly(self, data: Any, cells: bool = False) -> Tensor:
+        """How odd each row is, or with `cells` each cell: about 0 for a usual one, and higher for an odder one.
+
+        It is the same at every call, and comparable between rows whatever their holes, units or totals.
+        """
+        return verbs.anomaly(self, data, cells)
 
     def embed(self, data: Any) -> Tensor:
         """The posterior mean of each row, moved onto its support. Several latent sites lie side by side."""
         return verbs.embed(self, data)
 
-    def reconstruct(self, data: Any, sample: bool = False) -> Tensor:
+    def reconstruct(self, data: Any, sample: bool = False) -> Any:
         """The decoder's mean at each row's embedding or, with `sample`, at a posterior draw."""
-        return verbs.reconstruct(self, data, sample)
+        return self.schema.restore(verbs.reconstruct(self, data, sample), data)
 
-    def decode(self, z: Any, y: Any = None) -> Tensor:
+    def decode(self, z: Any, y: Any = None) -> Any:
         """The decoder's mean at latents that are laid out as `embed` gives them."""
-        return verbs.decode_given(self, z, y)
+        return self.schema.restore(verbs.decode_given(self, z, y))
 
     def clusters(self, data: Any) -> Tensor:
         """Each row's probabilities over the components of a mixture prior, at its embedding."""
         return verbs.clusters(self, data)
 
-    def generate(self, n: int, y: Any = None) -> Tensor:
+    def generate(self, n: int, y: Any = None) -> Any:
         """The decoder's mean at `n` draws from the prior. `y` is one label or context, or one for each."""
         n = integer("n", n, 0)
-        return verbs.decode(self, n, verbs.chosen_y(self, y, n))
+        return self.schema.restore(verbs.decode(self, n, verbs.chosen_y(self, y, n)))
 
-    def sample(self, n: int, y: Any = None) -> Tensor:
-        """`n` draws from the model: as `generate`, with the decoder's noise."""
+    def sample(self, n: int, y: Any = None, *, given: Mapping[Hashable, Any] | None = None) -> Any:
+        """`n` draws from the model: as `generate`, with the decoder's noise.
+
+        `given` fixes some columns of a table, each to one value or to one for each row.
+        """
         n = integer("n", n, 0)
-        return verbs.decode(self, n, verbs.chosen_y(self, y, n), sample=True)
+        return self.schema.restore(
+            verbs.sample_given(self, n, verbs.chosen_y(self, y, n), {} if given is None else given)
+        )
 
-    def interpolate(self, a: Any, b: Any, steps: int = 10) -> Tensor:
+    def interpolate(self, a: Any, b: Any, steps: int = 10) -> Any:
         """The decoder's mean at `steps` points on the shortest way between two examples' embeddings."""
-        return verbs.interpolate(self, a, b, steps)
+        return self.schema.restore(verbs.interpolate(self, a, b, steps))
 
-    def impute(self, data: Any, samples: int = 100) -> Tensor:
-        """The data, with each NaN replaced by its posterior mean. Needs `missing=True`."""
-        return verbs.impute(self, data, samples)
+    def impute(self, data: Any, samples: int = 100, *, draws: int | None = None) -> Any:
+        """The data, with each hole filled by its posterior mean or, in a category, its mode. Needs `missing=True`.
+
+        Args:
+            data: Rows with holes.
+            samples: The posterior draws that are weighed for each row. The `table` decoder needs none.
+            draws: Return a list of this many copies instead, whose holes are drawn from the posterior.
+        """
+        copies = [self.schema.restore(x, data, filled=True) for x in verbs.impute(self, data, samples, draws).unbind(1)]
+        return copies[0] if draws is None else copies
 
     def with_prior(self, prior: Spec) -> Self:
         """A copy with a fresh prior, which `fit(data, only="prior")` then trains."""
@@ -240,7 +272,9 @@ class VAE(Model):
     def __repr__(self) -> str:
         arguments = saving.describe(self)["arguments"]
         arguments["conditioned"] = self.schema.y_width and arguments["conditioned"]
-        settings = [f"{key}={value}" for key, value in arguments.items() if value and key not in saving.PLUGS]
+        settings = [
+            f"{key}={value}" for key, value in arguments.items() if value and key not in (*saving.PLUGS, "layout")
+        ]
         lines = [f"{type(self).__name__}({', '.join(settings)})"]
         for kind in saving.PLUGS:
             described = arguments[kind]

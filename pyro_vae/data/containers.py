@@ -27,7 +27,7 @@ def as_array(data: Any, columns: list[Hashable] | None = None) -> Any:
     elif hasattr(data, "iloc"):
         data = _from_pandas(data, columns)
     elif names := column_names(data):
-        names = names if columns is None else [names[k] for k in _positions(names, columns)]
+        names = names if columns is None else [names[k] for k in column_positions(names, columns)]
         data = np.stack([_numbers(name, np.asarray(data[name])) for name in names], 1)
     elif not isinstance(data, np.ndarray):
         data = np.asarray(data)
@@ -52,7 +52,7 @@ def take(array: Any, index: Tensor | None = None) -> Tensor:
     return torch.from_numpy(np.asarray(np.ma.filled(rows, np.nan)))
 
 
-def _positions(names: list[Hashable], columns: list[Hashable]) -> list[int]:
+def column_positions(names: list[Hashable], columns: list[Hashable]) -> list[int]:
     """Where each of the model's `columns` stands among `names`. They are compared as text, as a CSV file has them."""
     names, columns = [str(name) for name in names], [str(name) for name in columns]
     if names == columns:
@@ -75,7 +75,7 @@ def _from_pandas(data: Any, columns: list[Hashable] | None) -> np.ndarray:
             return _from_pandas(data.to_frame().T, columns)
         return _from_pandas(data.to_frame(), None)[:, 0]
     if columns is not None:
-        data = data.iloc[:, _positions(list(data.columns), columns)]
+        data = data.iloc[:, column_positions(list(data.columns), columns)]
     narrow = all(dtype == np.float32 for dtype in data.dtypes)
     array = np.full(data.shape, np.nan, np.float32 if narrow else np.float64)
     for position, (name, column) in enumerate(data.items()):
@@ -95,6 +95,6 @@ def _numbers(name: Hashable, values: np.ndarray) -> np.ndarray:
         ):
             raise TypeError(
                 f"column {name!r} holds {'text' if isinstance(value, str) else type(value).__name__} such as "
-                f"{value!r}: drop it, or turn it into numbers (pandas.get_dummies, pandas.to_numeric)"
+                f"{value!r}: build the model with VAE.from_data(frame), which takes columns of every kind"
             )
     return values.astype(np.float64)

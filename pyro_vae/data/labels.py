@@ -16,10 +16,10 @@ def class_names(classes: Iterable[Any]) -> tuple[Name, ...]:
     """The names in the argument `classes`, checked."""
     names = sorted(classes, key=str) if isinstance(classes, (set, frozenset)) else list(classes)
     names = [name.item() if isinstance(name, (np.generic, Tensor)) else name for name in names]
-    odd = [name for name in names if not isinstance(name, Name) or _text(name) is None]
+    odd = [name for name in names if not isinstance(name, Name) or text_of(name) is None]
     if odd or not names:
         raise ValueError(f"classes must be a count, or a list of names that are text or numbers, not {odd or names!r}")
-    if repeated := [text for text, count in Counter(map(_text, names)).items() if count > 1]:
+    if repeated := [text for text, count in Counter(map(text_of, names)).items() if count > 1]:
         raise ValueError(f"classes has the name {repeated[0]!r} more than once: pass each name once, as sorted(set(y))")
     return tuple(names)
 
@@ -29,15 +29,15 @@ def positions(y: Any, names: tuple[Name, ...]) -> Tensor:
     values = np.asarray(y.cpu() if isinstance(y, Tensor) else y)
     if values.dtype.kind in "iuf" and not any(str(name).lstrip("-").replace(".", "", 1).isdigit() for name in names):
         return torch.tensor(values.astype(np.float32))
-    known: dict[str | None, int] = {_text(name): position for position, name in enumerate(names)}
+    known: dict[str | None, int] = {text_of(name): position for position, name in enumerate(names)}
     labels = values.reshape(-1).tolist()
-    found = {label: known.get(_text(label)) for label in set(labels)}
+    found = {label: known.get(text_of(label)) for label in set(labels)}
     if unknown := [label for label, position in found.items() if position is None]:
         raise ValueError(f"y holds {unknown[0]!r}, but the model's classes are {reprlib.repr(list(names))}")
     return torch.tensor([found[label] for label in labels], dtype=torch.float32).reshape(values.shape)
 
 
-def _text(label: Any) -> str | None:
+def text_of(label: Any) -> str | None:
     """A label as text, so that 7, 7.0 and "7" are one. A missing label has none."""
     label = label.item() if isinstance(label, (np.generic, Tensor)) else label
     if isinstance(label, float):

@@ -14,7 +14,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..runtime import CPU, seeded
-from .containers import as_array, take
+from .containers import take
 from .rows import Indexed, Rows
 from .schema import Batch, Schema
 
@@ -151,7 +151,7 @@ def _unpack(rows: Rows, collated: Any) -> Batch:
     if isinstance(x, (dict, list, tuple)):
         raise TypeError(f"each item of a dataset must be an array x or a pair (x, y), not a {type(x).__name__}")
     wanted = rows.schema.y_width and y is not None
-    return rows.batch(take(as_array(x)), take(rows.schema.y_array(y)) if wanted else None)
+    return rows.batch(rows.schema.to_tensor(x), take(rows.schema.y_array(y)) if wanted else None)
 
 
 def _batch_sampler(loader: DataLoader) -> Any:

@@ -62,8 +62,12 @@ def row_shape(data: Any) -> tuple[int, ...]:
             item = next(iter(data)) if isinstance(data, (DataLoader, IterableDataset)) else data[0]
         x = item[0] if isinstance(item, (tuple, list)) else item
         return tuple(as_array(x).shape[batched:]) or (1,)
-    is_pair = isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape")
-    return tuple(as_array(data[0] if is_pair else data).shape[1:]) or (1,)
+    return tuple(as_array(without_y(data)).shape[1:]) or (1,)
+
+
+def without_y(data: Any) -> Any:
+    """The rows of a pair `(x, y)`, or else the data itself."""
+    return data[0] if isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape") else data
 
 
 def looks_like_y(val: Any, rows: Rows) -> bool:

@@ -149,14 +149,14 @@ class Indexed(Rows):
 class Arrays(Indexed):
     """Rows of an array `x` and perhaps an array `y`. With `redraw`, `x` holds the probabilities of bits.
 
-    A `y` that is `ready` comes from a `Batch`, so it holds the labels' positions and not their names.
+    Arrays that are `ready` come from a `Batch`, so they are as the model takes them, and not as the user holds them.
     """
 
     def __init__(self, schema: Schema, x: Any, y: Any = None, redraw: bool = False, *, ready: bool = False):
         self.given_y, y = y, y if schema.y_width else None
         names = schema.columns or column_names(x), schema.context_columns or column_names(y)
         super().__init__(replace(schema, columns=names[0], context_columns=names[1]))
-        self.x = as_array(x, schema.columns)
+        self.x, self.ready = as_array(x) if ready else schema.x_array(x), ready
         self.y = y if y is None or ready else schema.y_array(y)
         self.lacked_axis = not self.x.shape or schema.is_one_row(tuple(self.x.shape))
         if self.lacked_axis:
@@ -179,7 +179,7 @@ class Arrays(Indexed):
         x = take(self.x, index)
         if self.redraw:
             x = torch.rand_like(x).lt_(x)
-        return self.batch(x, None if self.y is None else take(self.y, index))
+        return self.batch(x if self.ready else self.schema.convert(x), None if self.y is None else take(self.y, index))
 
     def _labels(self) -> Any:
         y = self.given_y.cpu() if isinstance(self.given_y, Tensor) else self.given_y

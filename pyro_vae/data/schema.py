@@ -2,18 +2,23 @@
 
 import math
 import reprlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from ..distributions import bounds
 from ..limits import integer, sizes
+from .columns import Column
 from .containers import as_array, take
+from .frames import from_objects
 from .labels import Name, class_names, positions
+from .layout import Layout, as_layout
+from .table import Table
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
@@ -52,6 +57,7 @@ class Schema:
         classes: The number of labels that `y` can be, or 0.
         context: The width of a real vector `y`, or 0.
         missing: Whether NaN cells are left out of the likelihood.
+        layout: How the user holds rows, if `from_data` found that to differ from the model's tensors.
         columns: The column names of the frame that the model was fitted on, if it was one.
         context_columns: The same for `y`.
         class_names: The labels' names, if they have any. Inside the model a label is its position here.
@@ -63,6 +69,7 @@ class Schema:
     classes: int = 0
     context: int = 0
     missing: bool = False
+    layout: Layout | None = None
     columns: list[Hashable] | None = None
     context_columns: list[Hashable] | None = None
     class_names: tuple[Name, ...] = ()
@@ -71,7 +78,7 @@ class Schema:
     support: Any = field(default=constraints.real, compare=False)  # set from the model whenever rows are opened
 
     @classmethod
-    def checked(cls, shape: Any, classes: Any, context: Any, missing: Any, *, new: bool) -> "Schema":
+    def checked(cls, shape: Any, classes: Any, context: Any, missing: Any, layout: Any, *, new: bool) -> "Schema":
         """The schema for the arguments of `VAE`. A saved model opens with shapes that a `new` one may not have."""
         shape = sizes("shape", shape) or (1,)
         if new and len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 8:
@@ -83,11 +90,60 @@ class Schema:
         classes = integer("classes", len(names) or classes, 0)
         if classes and context:
             raise ValueError("give classes or context, not both: put one-hot labels into the context")
-        return cls(shape, classes, integer("context", context, 0), bool(missing), class_names=names)
+        layout = as_layout(layout)
+        columns = [column.name for column in layout.modelled] if isinstance(layout, Table) else None
+        if columns and shape != (len(columns),):
+            raise ValueError(f"shape is {shape}, but the table has {len(columns)} columns to model")
+        return cls(shape, classes, integer("context", context, 0), bool(missing), layout, columns, class_names=names)
 
     def __repr__(self) -> str:
-        shown = [f"{key}={reprlib.repr(value)}" for key, value in vars(self).items() if value and key != "support"]
-        return f"Schema({', '.join(shown)})"
+        hidden = ("support", "layout", "columns") if self.layout else ("support",)
+        shown = [f"{key}={reprlib.repr(value)}" for key, value in vars(self).items() if value and key not in hidden]
+        return f"Schema({', '.join(shown)})" + (f"\n{self.layout}" if self.layout else "")
+
+    @property
+    def categories(self) -> tuple[int, ...]:
+        """For each column of a table: its number of levels, or 0 if it is no category. It is empty for other data."""
+        return tuple(len(column.levels) for column in self.layout.modelled) if isinstance(self.layout, Table) else ()
+
+    def x_array(self, x: Any) -> Any:
+        """A user's rows, in any container, as an array. `convert` makes what is taken from that fit the model."""
+        return as_array(x, self.columns) if self.layout is None else self.layout.read(x)
+
+    def convert(self, x: Tensor) -> Tensor:
+        return x if self.layout is None else self.layout.convert(x)
+
+    def to_tensor(self, x: Any) -> Tensor:
+        """A user's rows as `model` and `guide` take them."""
+        return self.rows(self.convert(take(self.x_array(x))))
+
+    def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Any:
+        """The inverse of `to_tensor`, with the arguments of `Layout.restore`. `like` may be a pair."""
+        if self.layout is None:
+            return x
+        return self.layout.restore(x, like[0] if isinstance(like, tuple) else like, filled=filled)
+
+    def partial_rows(self, given: Mapping[Hashable, Any], count: int) -> Tensor:
+        """One row, or `count` of them, with the `given` value or values in some columns and NaN in the others."""
+        names = [str(name) for name in self.columns or range(math.prod(self.shape))]
+        found = {}
+        for name, value in given.items():
+            if str(name) not in names:
+                raise ValueError(f"given has {name!r}, but the model's columns are {reprlib.repr(names)}")
+            position, several = names.index(str(name)), isinstance(value, Sized) and not isinstance(value, str)
+            cells = from_objects(np.asarray(value, object).reshape(-1) if several else [value])
+            column = self.layout.modelled[position] if isinstance(self.layout, Table) else Column(name, "real")
+            found[position] = values = column.encode(cells)
+            if len(values) not in (1, count):
+                raise column.error(f"is given {len(values)} values, but needs one, or one for each of {count} rows")
+            if (odd := ~np.isfinite(values) | (values == (len(column.levels) or math.inf))).any():
+                raise column.error(f"cannot be given {cells.values[odd][:1].tolist()[0]!r}. {column.summary()}")
+            if column.kind == "integer" and (values % 1).any():
+                raise column.error("holds integers, so it cannot be given a fraction")
+        x = np.full((max(map(len, found.values())), len(names)), np.nan)
+        for position, values in found.items():
+            x[:, position] = values
+        return torch.from_numpy(x).reshape(-1, *self.shape)
 
     @property
     def y_width(self) -> int:

@@ -10,6 +10,7 @@ from torch.distributions import Distribution, Independent, constraints, transfor
 from zuko.distributions import NormalizingFlow
 
 from .adapter import Adapter, support, to_pyro, unwrap
+from .incomplete import Incomplete
 
 
 def is_gaussian(distribution: Distribution) -> bool:
@@ -49,10 +50,12 @@ def mean(distribution: Distribution, draws: int = 64) -> Tensor:
 
 
 def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None:
-    """The map from standard normal noise to draws, for a diagonal normal or a Zuko flow over one."""
+    """The map from standard normal noise to draws, for a normal or a Zuko flow over one."""
     base = unwrap(distribution)
     if isinstance(base, torch.distributions.Normal):
         return lambda noise: base.loc + base.scale * noise
+    if isinstance(base, torch.distributions.MultivariateNormal):
+        return lambda noise: base.loc + (base.scale_tril @ noise[..., None]).squeeze(-1)
     if isinstance(base, NormalizingFlow) and (inner := from_normal(base.base)):
         return lambda noise: base.transform.inv(inner(noise))
     return None
@@ -67,15 +70,17 @@ def cells_of(distribution: Distribution) -> Distribution:
     return distribution
 
 
-def observed(distribution: Distribution, x: Tensor) -> tuple[Distribution, Tensor]:
-    """The distribution of the cells of `x` that are not NaN, and `x` with harmless values in the rest."""
+def observed(distribution: Distribution, x: Tensor, left_out: Tensor | None = None) -> tuple[Distribution, Tensor]:
+    """The distribution of the cells of `x` that are neither NaN nor `left_out`, and a value that it can score."""
+    if isinstance(distribution, Incomplete):
+        return distribution if left_out is None else distribution.leaving_out(left_out), x
     base = cells_of(distribution)
     if base.event_shape:
         raise ValueError(
             "missing=True needs a decoder that returns an Independent distribution over single cells, "
-            f"not {type(base).__name__}"
+            f"or an Incomplete one, not {type(base).__name__}"
         )
-    present = ~x.isnan()
+    present = ~x.isnan() if left_out is None else ~(x.isnan() | left_out)
     values = support(base)
     # A masked NaN or infinity would still reach the gradient, so the filler lies inside the support.
     filler = getattr(values, "lower_bound", 0) if values.is_discrete else transform_to(values)(x.new_zeros(()))

@@ -1,23 +1,39 @@
 """What the built-in encoders share."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ..distributions import bound
+from ..limits import reserve
 from ..parts.network import NetFactory, NetworkPart, Shape
 from ..parts.scaling import Scaler, soften
+from ..registry import BuiltIn
 
 
 class Encoder(NetworkPart):
     """Maps rows to a Gaussian's mean and scale, and to `extra` more numbers for a subclass to use."""
 
-    def __init__(self, shape: Shape, latent: int, extra: int, net: NetFactory, context: int, missing: bool):
+    def __init__(
+        self,
+        shape: Shape,
+        latent: int,
+        extra: int,
+        net: NetFactory,
+        context: int,
+        missing: bool,
+        categories: Sequence[int] = (),
+    ):
         # With missing values the network also sees which cells are absent, as more columns or channels.
         grid = (1, *shape) if missing and len(shape) == 2 else shape
-        super().__init__(net, (grid[0] * (1 + missing), *grid[1:]), (2 * latent + extra,), context)
+        inputs = grid[0] * (1 + missing) + Categories.WIDTH * sum(map(bool, categories))
+        super().__init__(net, (inputs, *grid[1:]), (2 * latent + extra,), context)
         self.shape, self.grid, self.missing = shape, grid, missing
         self.split = (latent, latent, extra)
         self.scaler = Scaler(shape)
+        self.categories = Categories(categories) if any(categories) else None
 
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
         super().initialize(x, y)
@@ -30,9 +46,41 @@ class Encoder(NetworkPart):
         h = self.scaler(x)
         if len(self.shape) == 1:
             h = soften(h)
+        if self.categories is not None:
+            h = h * self.categories.is_number  # the position of a level is no quantity
         if self.missing:
             h = h.reshape(*h.shape[: -len(self.shape)], *self.grid)
             absent = h.isnan()
             h = torch.cat([h.masked_fill(absent, 0), absent.to(h.dtype)], -len(self.grid))
+        if self.categories is not None:
+            h = torch.cat([h, self.categories(x)], -1)
         loc, log_scale, extra = self.run(h, y).split(self.split, -1)
         return loc, (bound(log_scale + 2, 6) - 3).exp(), extra  # from e⁻⁹ to e³, and about e⁻¹ at first
+
+
+class Categories(BuiltIn):
+    """A learned vector for each level of a table's categories. A hole, and a level that is new, get zeros."""
+
+    capturable = True
+    WIDTH = 6
+    is_number: Tensor
+    columns: Tensor
+    sizes: Tensor
+
+    def __init__(self, categories: Sequence[int]):
+        super().__init__()
+        reserve(self.WIDTH * sum(categories))
+        sizes = torch.tensor(categories)
+        for name, value in {
+            "is_number": sizes == 0,
+            "columns": sizes.nonzero()[:, 0],
+            "sizes": sizes[sizes > 0],
+        }.items():
+            self.register_buffer(name, value, persistent=False)
+        self.vectors = nn.Parameter(torch.randn(sum(categories), self.WIDTH) / 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = x.index_select(-1, self.columns).nan_to_num(-1).round()
+        known = (levels >= 0) & (levels < self.sizes)
+        rows = (levels * known).long() + self.sizes.cumsum(0) - self.sizes
+        return (F.embedding(rows, self.vectors) * known[..., None]).flatten(-2)

@@ -1,6 +1,7 @@
 """Gaussian posteriors."""
 
 import math
+from collections.abc import Sequence
 
 import pyro.distributions as dist
 import torch
@@ -23,8 +24,16 @@ class Diagonal(Encoder):
 
     capturable = True
 
-    def __init__(self, shape: Shape, latent: int, net: NetFactory = ResMLP, context: int = 0, missing: bool = False):
-        super().__init__(shape, latent, 0, net, context, missing)
+    def __init__(
+        self,
+        shape: Shape,
+        latent: int,
+        net: NetFactory = ResMLP,
+        context: int = 0,
+        missing: bool = False,
+        categories: Sequence[int] = (),
+    ):
+        super().__init__(shape, latent, 0, net, context, missing, categories)
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Distribution:
         loc, scale, _ = self.encode(x, y)
@@ -38,9 +47,17 @@ class Full(Encoder):
     capturable = True
     lower: Tensor
 
-    def __init__(self, shape: Shape, latent: int, net: NetFactory = ResMLP, context: int = 0, missing: bool = False):
+    def __init__(
+        self,
+        shape: Shape,
+        latent: int,
+        net: NetFactory = ResMLP,
+        context: int = 0,
+        missing: bool = False,
+        categories: Sequence[int] = (),
+    ):
         integer("latent, with encoder='full',", latent, 1, MAX_FULL_LATENT)
-        super().__init__(shape, latent, latent * (latent - 1) // 2, net, context, missing)
+        super().__init__(shape, latent, latent * (latent - 1) // 2, net, context, missing, categories)
         rows, columns = torch.tril_indices(latent, latent, -1)
         self.register_buffer("lower", rows * latent + columns, persistent=False)
         # The inverse of I + A can grow as (1 + max|A|)^(latent − 1). This keeps that within float32's reach.

@@ -42,8 +42,9 @@ class IAF(Encoder):
         transforms: int = 2,
         hidden_features: Sequence[int] = (128, 128),
         features: int = 32,
+        categories: Sequence[int] = (),
     ):
-        super().__init__(shape, latent, integer("features", features), net, context, missing)
+        super().__init__(shape, latent, integer("features", features), net, context, missing, categories)
         self.transform = flows.autoregressive(latent, transforms, hidden_features, context=features).transform
         half = torch.special.ndtri(torch.quasirandom.SobolEngine(latent, scramble=True).draw(8).clamp(1e-3, 0.999))
         self.register_buffer("nodes", torch.cat([half, -half]))

@@ -74,11 +74,9 @@ class _Part(nn.Module):
             y = torch.eye(width)[torch.arange(rows) % width]
         if self.latent.geometry != "convex":
             z = verbs.prior_draws(vae, rows, y)[:, : vae.latent]
-        value = (
-            mean(vae.run_decoder(z, y)).to(torch.float64 if self.needs_float64 else torch.float32)
-            if self.part == "encoder"
-            else z
-        )
+        value = z
+        if self.part == "encoder":
+            value = mean(vae.run_decoder(z, y)).to(torch.float64 if self.needs_float64 else torch.float32)
         kinds = ("prior", "decoder") if self.part == "generator" else (self.part,)
         takes_y = any(kind in vae.config.conditioned for kind in kinds)
         return {"input": value, "y": y} if takes_y and y is not None else {"input": value}
@@ -105,6 +103,11 @@ def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
     if part not in PARTS:
         raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
     integer("opset", opset, 13, 20)
+    if part != "encoder" and Tracer(vae).structure.coupled:
+        raise ValueError(
+            f"cannot export the {part}: the decoder {vae.config.decoder.get('name')!r} searches and draws column by "
+            "column, which an ONNX graph cannot. Export the encoder, or use vae.save"
+        )
     used = [vae.encoder] if part == "encoder" else [vae.decoder, vae.prior] if part == "generator" else [vae.decoder]
     size = 4 * sum(tensor.numel() for module in used for tensor in module.state_dict().values())
     if size > MAX_BYTES:

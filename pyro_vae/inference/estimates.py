@@ -9,44 +9,29 @@ from torch.distributions import Normal, constraints
 from ..data import Batch
 from ..distributions import support, unwrap
 from ..parts.sites import is_data
-from ..runtime import first_tensor, seeded
-from .tracer import Tracer, data_mean
+from ..runtime import seeded
+from .tracer import Tracer
 from .traces import Run, total
 
 ACTIVE = 0.1  #: a latent is active if more than this share of its variance lies between the rows
 ACTIVITY_DRAWS = 32
 
 
-def estimates(tracer: Tracer, batch: Batch, samples: int, *, split: bool = False) -> Tensor:
+def estimates(
+    tracer: Tracer, batch: Batch, samples: int, *, split: bool = False, noise: Tensor | None = None
+) -> Tensor:
     """For each row: the estimate of log p(x), the reconstruction term, and the KL term of each of the guide's sites.
 
-    With `split`, the KL terms are those of single latents.
+    With `split`, the KL terms are those of single latents. `noise` is that of `Tracer.runs`.
     """
     log_mass, sums = [], []
-    for run in tracer.runs(batch, samples):
+    for run in tracer.runs(batch, samples, noise):
         check_supports(tracer, run)
         likelihood = run.likelihood()[..., None]
         kl = torch.cat([torch.atleast_3d(run.kl(name, split=split)) for name in tracer.structure.sites[0]], 2)
         log_mass.append((likelihood - kl.sum(2, keepdim=True)).logsumexp(0))
         sums.append(torch.cat([likelihood.sum(0), kl.sum(0)], 1))
     return torch.cat([torch.stack(log_mass).logsumexp(0) - math.log(samples), total(sums) / samples], 1)
-
-
-def posterior_mean(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
-    """E[x | the observed cells], by self-normalised importance sampling (Mattei and Frellsen, 2019)."""
-    anchor = first_tensor(tracer.model)
-    mass_so_far, expected = anchor.new_full((len(batch.x), 1), -math.inf), anchor.new_zeros(())
-    for run in tracer.runs(batch, samples):
-        check_supports(tracer, run)
-        log_weights = (run.likelihood() - run.total_kl())[..., None]
-        site = run.model[tracer.data_site()]
-        means = run.by_row(site, data_mean(site), event=True)
-        # Weights that miss one by a rounding error would move a column with a large offset.
-        average = (log_weights.to(means.dtype).softmax(0) * means).sum(0)
-        mass = log_weights.logsumexp(0)
-        mass_so_far = torch.logaddexp(mass_so_far, mass)
-        expected = expected + (mass - mass_so_far).exp() * (average - expected)
-    return expected.reshape(batch.x.shape)
 
 
 def activity(tracer: Tracer, batch: Batch) -> Tensor:

@@ -14,7 +14,7 @@ from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
 from ..data import Batch
-from ..distributions import support, unwrap
+from ..distributions import Incomplete, support, unwrap
 from ..model import Model
 from ..parts.sites import is_data
 from ..runtime import first_tensor, running, seeded
@@ -36,6 +36,7 @@ class Structure:
         sites: The names of the guide's sites, and of the model's.
         data_site: The site that observes a whole row, if one does.
         support: The values of a cell, if they can be checked before the model runs.
+        coupled: Whether that site's cells depend on each other, so that it fills in missing ones itself.
         width: The most numbers that any intermediate result holds for one row.
         broadcasts: Whether an axis of draws gives the right densities. If not, the rows are repeated.
         discrete: Whether a latent is drawn without an exact gradient.
@@ -52,6 +53,7 @@ class Structure:
     sites: tuple[tuple[str, ...], tuple[str, ...]]
     data_site: str | None
     support: constraints.Constraint | None
+    coupled: bool
     width: int
     broadcasts: bool
     discrete: bool
@@ -132,6 +134,7 @@ def _probe(model: Model) -> Structure:
         sites=(tuple(guide), tuple(sites)),
         data_site=data and data["name"],
         support=_cell_support(data) if any(site is data for site in unchanged) else None,
+        coupled=data is not None and isinstance(data["fn"], Incomplete),
         width=max(widest.width, math.prod(model.shape)),
         broadcasts=not fault and (x.is_meta or _broadcasts(model, given, plates)),
         discrete=any(not site["fn"].has_rsample or support(site["fn"]).is_discrete for site in run.drawn().values()),

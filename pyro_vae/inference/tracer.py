@@ -15,9 +15,10 @@ from torch.distributions import constraints
 
 from ..data import Batch, Rows, Schema, open_rows
 from ..data.schema import move
-from ..distributions import bounds, mean
+from ..distributions import bounds, from_normal, mean
 from ..model import Model
-from ..runtime import first_tensor
+from ..parts.sites import left_out
+from ..runtime import first_tensor, setting
 from .latents import centre
 from .structure import Structure, arguments, structure_of
 from .traces import Run, Site, sample_sites, trace, with_draws
@@ -33,6 +34,11 @@ class Tracer:
     def capacity(self) -> int:
         """How many rows, or draws, one pass takes: enough to be fast, and a fixed amount of memory."""
         return max(1, (2**21 if first_tensor(self.model).is_cpu else 2**25) // self.structure.width)
+
+    @property
+    def drawing_capacity(self) -> int:
+        """The same for drawing rows. A coupled decoder draws a column at a time, so it holds far less at once."""
+        return self.capacity * (8 if self.structure.coupled else 1)
 
     def open(self, data: Any, *, scored: bool = True, schema: Schema | None = None) -> Rows:
         """The data's rows. With `scored=False`, accept fractions for a discrete decoder."""
@@ -57,13 +63,22 @@ class Tracer:
         stand_in: bool = False,
         model: Callable | None = None,
         guide: Callable | None = None,
+        hidden: Tensor | None = None,
     ) -> Run:
-        """Draw from the guide, and run the model on those draws. By default they are the VAE's own."""
+        """Draw from the guide, and run the model on those draws. By default they are the VAE's own.
+
+        The `hidden` cells are NaN to the guide, and the likelihood leaves them out.
+        """
         self.require_elbo()
         given, axis = self._spread(batch, draws)
         plates = self.structure.plates
-        drawn = trace(guide or self.model.guide, given, axis, plates.depth)
-        replayed = trace(poutine.replay(with_draws(model or self.model.model, axis, plates.depth), drawn), given)
+        shown = given
+        if hidden is not None:
+            hidden = torch.cat([hidden] * draws) if axis < draws else hidden
+            shown = (given[0].masked_fill(hidden, torch.nan), *given[1:])
+        drawn = trace(guide or self.model.guide, shown, axis, plates.depth)
+        with setting(left_out, hidden):
+            replayed = trace(poutine.replay(with_draws(model or self.model.model, axis, plates.depth), drawn), given)
         sites = sample_sites(drawn), sample_sites(replayed)
         for expected, found in zip(self.structure.sites, sites, strict=True):
             # A penalty may well apply only in train mode, which the trial run did not see.
@@ -72,13 +87,17 @@ class Tracer:
                 raise ValueError(f"the sites {sorted(changed)} come and go: keep them in every run, under poutine.mask")
         return Run(*sites, plates, draws, len(batch.x), repeated=axis < draws, stand_in=stand_in)
 
-    def runs(self, batch: Batch, draws: int) -> Iterator[Run]:
-        """That many draws, in runs that take a fixed amount of memory. A prior without a density has a stand-in."""
+    def runs(self, batch: Batch, draws: int, noise: Tensor | None = None) -> Iterator[Run]:
+        """That many draws, in runs that take a fixed amount of memory. A prior without a density has a stand-in.
+
+        With `noise`, of the shape `(draws, the length of an embedding)`, every row makes its draws from that.
+        """
         most = max(1, self.capacity // len(batch.x))
-        return (
-            self.run(batch, min(most, draws - start), stand_in=not self.structure.has_density)
-            for start in range(0, draws, most)
-        )
+        for start in range(0, draws, most):
+            guide = None
+            if noise is not None:
+                guide = _SharedNoise(self.structure.split(noise[start : start + most]))(self.model.guide)
+            yield self.run(batch, min(most, draws - start), stand_in=not self.structure.has_density, guide=guide)
 
     def embed(self, batch: Batch) -> Tensor:
         """The centre of each of the guide's latents, given the earlier ones at theirs, side by side."""
@@ -125,6 +144,13 @@ class Tracer:
         run = Run({}, {}, self.structure.plates, 1, rows)
         return run.by_row(site, cells, event=True).reshape(rows, *self.model.shape)
 
+    def data_site_at(self, latents: dict[str, Tensor], batch: Batch) -> Site:
+        """The site that observes these rows, given the values of some latents. The others are at their centres."""
+        name = self.data_site()
+        with _Steering(self.structure, len(batch.x), latents, at_centres=True) as steering:
+            self.model.model(*arguments(self.model, batch))
+        return steering.sites[name]
+
     def data_site(self) -> str:
         if self.structure.data_site is None:
             raise ValueError("this verb gives rows of data, so the model must observe whole rows, at a site named 'x'")
@@ -163,6 +189,19 @@ def data_mean(site: Site) -> Tensor:
     return mean(site["fn"]).expand(site["fn"].shape())
 
 
+class _SharedNoise(Messenger):
+    """Makes the draws of a normal, or a flow over one, from the same noise in all rows. It suits the usual guide."""
+
+    def __init__(self, noise: dict[str, Tensor]):
+        super().__init__()
+        self.noise = noise
+
+    def _pyro_sample(self, site: Site) -> None:
+        noise, distribution = self.noise.get(site["name"]), site["fn"]
+        if noise is not None and (push := from_normal(distribution)):
+            site["value"] = push(noise[:, None] if len(noise) > 1 else noise)
+
+
 class _EnoughError(Exception):
     """Ends a run of the model early."""
 
@@ -173,7 +212,7 @@ class _Steering(Messenger):
     Args:
         structure: The model's.
         rows: The number of rows.
-        z: Embeddings, which give the latents their values.
+        z: Embeddings, which give the latents their values, or each site's part of such.
         at_centres: Give any other latent its centre, and not a draw.
         data_mean: Find the data's mean, and do not draw it.
         until: End the run once these sites have been seen.
@@ -183,7 +222,7 @@ class _Steering(Messenger):
         self,
         structure: Structure,
         rows: int,
-        z: Tensor | None = None,
+        z: Tensor | dict[str, Tensor] | None = None,
         *,
         at_centres: bool = False,
         data_mean: bool = False,
@@ -192,7 +231,7 @@ class _Steering(Messenger):
         super().__init__()
         self.structure, self.rows = structure, rows
         self.at_centres, self.data_mean, self.until = at_centres, data_mean, until
-        self.fixed = {} if z is None else structure.split(z)
+        self.fixed = structure.split(z) if isinstance(z, Tensor) else z or {}
         self.sites: dict[str, Site] = {}
 
     def _pyro_sample(self, site: Site) -> None:
@@ -205,7 +244,7 @@ class _Steering(Messenger):
             shape = list(distribution.shape())
             axis = len(distribution.batch_shape) + structure.plates.row_axis(site, self.rows)
             numbers = self.fixed[name].reshape(shape.pop(axis), *shape).movedim(0, axis)
-            site["value"] = structure.latents[name].project(distribution, numbers)
+            site["value"] = (structure.latents | structure.undrawn)[name].project(distribution, numbers)
         elif self.at_centres and (latent := structure.latents.get(name) or structure.undrawn.get(name)):
             site["value"] = centre(distribution, latent)
 

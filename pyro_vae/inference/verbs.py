@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from ..model import Model
 from ..progress import Bar
 from ..registry import PRIORS
 from ..runtime import first_tensor, running
-from .estimates import active_units, check_normalised, estimates, posterior_mean
+from . import completion
+from .anomalies import Anomalies
+from .estimates import active_units, check_normalised, estimates
 from .report import Report, make_report
 from .tracer import Tracer
 
@@ -50,10 +52,12 @@ def _fill(pieces: Iterable[Tensor], total: int) -> Tensor:
     return joined
 
 
-def log_prob(model: Model, data: Any, samples: int) -> Tensor:
+def log_prob(model: Model, data: Any, samples: int, noise: Tensor | None = None) -> Tensor:
     tracer, samples = Tracer(model), integer("samples", samples)
     tracer.require_density()
-    return per_row(tracer, tracer.open(data), lambda batch: estimates(tracer, batch, samples)[:, 0], samples)
+    return per_row(
+        tracer, tracer.open(data), lambda batch: estimates(tracer, batch, samples, noise=noise)[:, 0], samples
+    )
 
 
 def evaluate(model: Model, data: Any, samples: int) -> Report:
@@ -72,6 +76,14 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
         return make_report(structure, table, samples, active_units(tracer, Batch.join(some.pieces)))
 
 
+def anomaly(model: Model, data: Any, cells: bool) -> Tensor:
+    tracer = Tracer(model)
+    rows = tracer.open(data)
+    with running(model), FastProducts():
+        scores = Anomalies(tracer)
+    return per_row(tracer, rows, scores.of_cells if cells else scores.of_rows)
+
+
 def embed(model: Model, data: Any) -> Tensor:
     tracer = Tracer(model)
     return per_row(tracer, tracer.open(data, scored=False), tracer.embed)
@@ -87,27 +99,66 @@ def reconstruct(model: Model, data: Any, sample: bool = False) -> Tensor:
     return _blank_unknown(model, per_row(tracer, tracer.open(data, scored=False), compute))
 
 
-def impute(model: Model, data: Any, samples: int) -> Tensor:
+def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
+    """The rows with their holes filled, once or for each of `draws`, which are along the second axis."""
     if not model.missing:
         raise ValueError("impute needs a model built with missing=True")
-    tracer, samples = Tracer(model), integer("samples", samples)
-    tracer.require_density()
+    tracer, copies = Tracer(model), 1 if draws is None else integer("draws", draws)
+    count = _weighed(tracer, max(integer("samples", samples), 5 * copies if draws else 1))
 
     def compute(batch: Batch) -> Tensor:
-        x = batch.x.to(torch.promote_types(batch.x.dtype, first_tensor(model).dtype))
-        holed = x.isnan().flatten(1).any(1)
+        exact = torch.float64 if tracer.structure.coupled else first_tensor(model).dtype
+        x = torch.stack([batch.x.to(torch.promote_types(batch.x.dtype, exact))] * copies, 1)
+        holed = batch.x.isnan().flatten(1).any(1)
         if holed.any():
-            expected = _blank_unknown(model, posterior_mean(tracer, batch.pick(holed), samples))
-            x[holed] = torch.where(x[holed].isnan(), expected.to(x.dtype), x[holed])
+            some = batch.pick(holed)
+            found = (
+                completion.complete(tracer, some, count, copies)
+                if draws
+                else completion.estimate(tracer, some, count)[None]
+            )
+            found = _blank_unknown(model, found.flatten(0, 1)).reshape(found.shape).transpose(0, 1)
+            x[holed] = torch.where(x[holed].isnan(), found.to(x.dtype), x[holed])
         return x
 
-    filled = per_row(tracer, tracer.open(data), compute, samples)
-    if left := [cell for cell in model.schema.empty_cells if filled.flatten(1)[:, cell].isnan().any()]:
+    filled = per_row(tracer, tracer.open(data), compute, count)
+    if left := [cell for cell in model.schema.empty_cells if filled[:, 0].flatten(1)[:, cell].isnan().any()]:
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         warnings.warn(
             f"{model.schema.name(left[0])}{more} had no value in training, so NaN is left there", stacklevel=3
         )
     return filled
+
+
+def _weighed(tracer: Tracer, samples: int) -> int:
+    """How many of the guide's draws are weighed for a row with holes. A coupled decoder needs none."""
+    if tracer.structure.coupled:
+        return 1
+    tracer.require_density()
+    return samples
+
+
+def sample_given(model: Model, count: int, y: Tensor | None, given: Any) -> Tensor:
+    """Draws from the model in which some columns have the `given` values."""
+    if not isinstance(given, Mapping):
+        raise TypeError('given must be a dict of columns and their values, such as {"job": "fixed"}')
+    if not given or not count:
+        return decode(model, count, y, sample=True)
+    if not model.missing:
+        raise ValueError("given needs a model built with missing=True, as VAE.from_data builds one for a table")
+    tracer, x = Tracer(model), model.schema.partial_rows(given, count)
+    if y is not None and tracer.structure.coupled and "decoder" not in model.config.conditioned:
+        raise ValueError("with given, a table's cells follow each other and not z, so conditioned must name 'decoder'")
+    alike = len(x) == 1 and (y is None or bool((y == y[0]).all()))  # then one set of weighted draws serves all rows
+    rows = Batch(x, None if y is None else y[:1]) if alike else Batch(x.expand(count, *model.shape), y)
+    samples, draws = (min(max(2000, count), 50_000), count) if alike else (300, 1)
+    samples = _weighed(tracer, samples)
+
+    def compute(batch: Batch) -> Tensor:
+        found = completion.complete(tracer, batch, samples, draws, holes=True)
+        return torch.where(batch.x.isnan(), found, batch.x).to(found.dtype).transpose(0, 1)
+
+    return _blank_unknown(model, per_row(tracer, tracer.open(rows), compute, samples).flatten(0, 1))
 
 
 def _blank_unknown(model: Model, x: Tensor) -> Tensor:
@@ -144,7 +195,7 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
         given = y if y is None or len(y) == 1 else y[start:stop]
         return tracer.decode(stop - start if isinstance(z, int) else z[start:stop].to(anchor), given, sample=sample)
 
-    most = tracer.capacity
+    most = tracer.drawing_capacity if sample else tracer.capacity
     with running(model), Bar(None, delay=2, leave=False, iterable=range(0, count, most), unit="batch") as starts:
         return _blank_unknown(
             model, _fill((_fast(compute, start, min(start + most, count)) for start in starts), count)

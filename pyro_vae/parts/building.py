@@ -26,15 +26,16 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     if isinstance(specs["net"], nn.Module):
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and math.prod(shape) > 2048 else "resmlp")
+    withheld = () if schema.categories else ("categories",)
     recipes = {
-        "encoder": Recipe(ENCODERS, specs["encoder"], shape),
-        "decoder": Recipe(DECODERS, specs["decoder"], shape),
+        "encoder": Recipe(ENCODERS, specs["encoder"], shape, withheld),
+        "decoder": Recipe(DECODERS, specs["decoder"], shape, withheld),
         "net": Recipe(NETS, net, shape),
     }
     given = {kind: specs[kind] for kind in KINDS if isinstance(specs[kind], nn.Module)}
     latent = _latent(given, shape, contexts) if specs["latent"] is None else specs["latent"]
     latent = integer("latent", latent, 1, MAX_LATENT)
-    offers = {"net": recipes["net"], "missing": schema.missing}
+    offers = {"net": recipes["net"], "missing": schema.missing, "categories": schema.categories}
     with allowance():
         encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], **offers)
         decoder = recipes["decoder"](latent, shape, context=contexts["decoder"], **offers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import pyro
@@ -14,6 +15,9 @@ from torch.distributions import constraints, transform_to
 from ..data import Schema
 from ..distributions import observed, unwrap
 from ..runtime import first_tensor, uses_param_store
+
+#: Cells of the site `x` that the likelihood is to ignore. NaN cannot say that, since a decoder may model its holes.
+left_out: ContextVar[Tensor | None] = ContextVar("left_out", default=None)
 
 
 class SiteParameters(nn.Module):
@@ -76,7 +80,8 @@ class OwnSites(Messenger):
         if not self.schema.missing or not is_data(site) or site["infer"].get("_masked"):
             return
         if site["name"] == "x" or (site["value"].is_floating_point() and not unwrap(site["fn"]).event_shape):
-            site["fn"], site["value"] = observed(site["fn"], site["value"])
+            cells = left_out.get() if site["name"] == "x" else None
+            site["fn"], site["value"] = observed(site["fn"], site["value"], cells)
             site["infer"] = {**site["infer"], "_masked": True}
 
     def _pyro_param(self, site: Any) -> None:

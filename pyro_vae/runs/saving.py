@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import files
+from ..data.layout import describe_layout
 from ..files import PathLike
 from ..limits import allowance
 from ..model import Model
@@ -29,6 +30,7 @@ def describe(model: Model) -> dict[str, Any]:
     }
     settings = {name: getattr(model.schema, name) for name in ("shape", "classes", "context", "missing")}
     settings["classes"] = model.schema.class_names or model.schema.classes
+    settings["layout"] = describe_layout(model.schema.layout)
     return {"arguments": config | settings, "dtype": str(first_tensor(model).dtype), **subclass}
 
 

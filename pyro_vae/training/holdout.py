@@ -12,6 +12,7 @@ from ..data import Arrays, Rows
 from ..data.loaders import Stream
 from ..data.opening import looks_like_y
 from ..data.survey import survey
+from ..data.table import Table
 from ..inference.tracer import Tracer
 from .plan import Request
 
@@ -39,6 +40,9 @@ class TrainingData:
             )
         if val is not None and looks_like_y(val, rows):
             raise ValueError("val, the second argument of fit, looks like labels: pass them in a pair, fit((x, y))")
+        if isinstance(table := rows.schema.layout, Table):
+            trainable = torch.cat([table.trainable(batch.x) for batch in rows.batches(rows.chunk)])
+            self.rows = rows = rows.subset(trainable.nonzero().flatten())
         self.survey = survey(rows)
         self.val: Rows | None = None
         self.val_count = 0  # of the rows of `data`

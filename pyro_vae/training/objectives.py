@@ -44,17 +44,28 @@ class Objective(Trace_ELBO):
 
     A prior with a loss of its own learns by that from the posterior's draws. The encoder is then held to the
     standard normal, since an arbitrary loss is no density: following it, the latents could shrink or grow for ever.
+
+    In training, the share `hiding` of the rows lose random cells, so that the encoder learns to do without any.
     """
 
     def __init__(
-        self, tracer: Tracer, kl_weight: Tensor, draws: int = 1, importance: bool = False, free_bits: float = 0
+        self,
+        tracer: Tracer,
+        kl_weight: Tensor,
+        draws: int = 1,
+        importance: bool = False,
+        free_bits: float = 0,
+        hiding: float = 0,
     ):
         super().__init__(num_particles=draws, vectorize_particles=True)
-        self.tracer, self.importance, self.free_bits = tracer, importance, free_bits
+        self.tracer, self.importance, self.free_bits, self.hiding = tracer, importance, free_bits, hiding
         self.kl_weight = kl_weight  # a tensor, since a captured step would freeze a Python number
 
     def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
-        run = self.tracer.run(Batch(*batch), self.num_particles, stand_in=True, model=model, guide=guide)
+        rows = len(batch[0])
+        partial = int(self.hiding * rows) if self.tracer.model.training else 0
+        hidden = _hide(batch[0], partial) if partial else None
+        run = self.tracer.run(Batch(*batch), self.num_particles, stand_in=True, model=model, guide=guide, hidden=hidden)
         beta, drawn = self.kl_weight, run.drawn()
         kl = {name: self._kl(run, name) for name in run.guide}
         log_weights = run.likelihood(weighted=True) - beta * total(kl.values())
@@ -71,8 +82,12 @@ class Objective(Trace_ELBO):
                 continue
             bound = bound + (self._advantage(reward.detach()) * _gradient_of(run.density(site))).sum(0)
 
-        total_kl = run.total_kl().detach().sum() / run.draws
-        loss = Loss(-bound.sum(), total_kl - run.likelihood().detach().sum() / run.draws, total_kl)
+        # What is reported comes from the rows that are whole.
+        total_kl, likelihood = (
+            term.detach()[:, partial:].sum() / (run.draws * (1 - partial / rows))
+            for term in (run.total_kl(), run.likelihood())
+        )
+        loss = Loss(-bound.sum(), total_kl - likelihood, total_kl)
         for own in run.own_losses():
             loss = loss.plus(own.sum() / run.draws)
         return loss
@@ -127,6 +142,13 @@ class Objective(Trace_ELBO):
         loss = self.differentiable_loss(model, guide, *batch)
         loss.backward()
         return loss.item()
+
+
+def _hide(x: Tensor, rows: int) -> Tensor:
+    """A mask of random cells in the first rows. Each row has its own share of them, more often small than large."""
+    hidden = torch.zeros_like(x, dtype=torch.bool)
+    share = torch.rand(rows, *[1] * (x.ndim - 1), device=x.device).square()
+    return torch.cat([torch.rand(rows, *x.shape[1:], device=x.device) < share, hidden[rows:]])
 
 
 def _gradient_of(value: Tensor) -> Tensor:

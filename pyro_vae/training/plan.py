@@ -21,6 +21,7 @@ from ..runtime import first_tensor
 Curve = Callable[[float], float]  #: a function of the fraction of the run that is done
 
 SMALL = 10_000  #: with fewer rows than this and no `epochs`, training stops early
+HIDING = 0.125  #: with `missing=True`, this share of the rows lose random cells
 DECAYING = "linear rise over 100 steps or a twentieth of the run, then linear decay to zero"
 CONSTANT = "linear rise over 100 steps or fewer, then constant"
 CAPTURE_STEPS = 200  #: a shorter run does not repay the capture of its step
@@ -133,6 +134,7 @@ class Plan:
     weight_decay: float | None = None
     clip: float | None = None
     free_bits: float = 0.0
+    hiding: float = 0.0  #: the share of each batch's rows that lose random cells
 
     def captured_sizes(self) -> list[int]:
         """The sizes of the batches whose step is captured. An epoch's short last batch comes only once in each."""
@@ -171,10 +173,11 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         raise ValueError("only='prior' has nothing to train: this model does not call self.prior")
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:
         raise ValueError(f"batch_size is {request.batch_size}, but the loader's is {rows.batch_size}: give one")
-    suited = min(256 if count >= SMALL else 64, max(8, 2**24 // (tracer.structure.width * draws)))
+    advice = _advice(tracer.model, count)
+    suited = min(advice["batch_size"], max(8, 2**24 // (tracer.structure.width * draws)))
     batch_size = min(count, int(request.batch_size or rows.batch_size or suited))
     steps = rows.steps(batch_size)
-    budget = 3000 if count < SMALL else 9400
+    budget = advice["steps"]
     if count == 1:  # it has no row to spare for early stopping
         budget = 20
     elif request.only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
@@ -184,7 +187,7 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     ours = request.optimizer is None
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
-        warmup = min(epochs / 3, 10) if ours and not (request.only or callable(request.beta)) else 0
+        warmup = min(epochs / 3, advice["warmup"]) if ours and not (request.only or callable(request.beta)) else 0
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
         "schedule": "given"
@@ -192,9 +195,12 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         else CONSTANT
         if request.own_loop and not request.epochs
         else DECAYING,
-        "lr": _recorded("lr", request.lr or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
+        "lr": _recorded(
+            "lr",
+            request.lr or (not request.only and advice["lr"]) or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5),
+        ),
         "betas": (0.9, 0.99),
-        "weight_decay": 0.1,
+        "weight_decay": advice["weight_decay"],
         "clip": 100.0,
     }
     return Plan(
@@ -210,8 +216,22 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         only=request.only,
         precision=request.precision,
         free_bits=float(request.free_bits),
+        hiding=HIDING if tracer.model.missing and tracer.structure.data_site == "x" and not request.only else 0.0,
         **(default_optimizer if ours else {}),
     )
+
+
+def _advice(model: Model, rows: int) -> dict[str, Any]:
+    """The defaults for this many rows, of which a decoder may know better."""
+    small = rows < SMALL
+    usual = {
+        "steps": 3000 if small else 9400,
+        "batch_size": 64 if small else 256,
+        "lr": None,
+        "warmup": 10,
+        "weight_decay": 0.1,
+    }
+    return usual | getattr(model.decoder, "training_defaults", lambda _: {})(rows)
 
 
 def _recorded(name: str, value: float | Curve) -> float | tuple[float, ...]:

@@ -47,7 +47,9 @@ class Trainer(SVI):
         elif isinstance(request.objective, ELBO):
             self.objective = StockObjective(tracer, self.kl_weight, request.objective)
         else:
-            self.objective = Objective(tracer, self.kl_weight, plan.draws, plan.objective == "iwae", plan.free_bits)
+            self.objective = Objective(
+                tracer, self.kl_weight, plan.draws, plan.objective == "iwae", plan.free_bits, plan.hiding
+            )
 
         counts = [weight.numel() for weight in self.weights]
         self.buffer = anchor.new_zeros(sum(counts) + len(FIGURES))

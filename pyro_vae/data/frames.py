@@ -1,0 +1,226 @@
+"""The columns of pandas, polars and pyarrow frames as NumPy arrays, and back. Narwhals does what they share."""
+
+import io
+from collections.abc import Hashable, Iterable
+from datetime import UTC, date, timedelta
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+from narwhals import dependencies
+
+from .labels import Name, text_of
+
+
+class Cells(NamedTuple):
+    """A column's values, as float64, datetime64, timedelta64 or objects. A hole is NaN, NaT or None."""
+
+    values: np.ndarray
+    zone: str | None = None  #: if they have one, the times are in UTC
+    form: str | None = None  #: "date" or "decimal", if they came as such objects
+
+    def holes(self) -> np.ndarray:
+        return np.equal(self.values, None) if self.values.dtype == object else np.isnan(self.values)  # type: ignore[call-overload]
+
+
+def library_of(data: Any) -> str | None:
+    """The library of a frame, or None for anything else."""
+    if dependencies.is_polars_lazyframe(data):
+        raise TypeError("the data is a LazyFrame: call .collect() on it first")
+    if dependencies.is_pandas_dataframe(data):
+        return "pandas"
+    return (
+        "polars"
+        if dependencies.is_polars_dataframe(data)
+        else "pyarrow"
+        if dependencies.is_pyarrow_table(data)
+        else None
+    )
+
+
+def columns_of(frame: Any) -> list[tuple[Hashable, Any]]:
+    """Each column with its name. They are taken by position, since pandas allows any names, and repeats."""
+    if library_of(frame) == "pandas":
+        return list(frame.items())
+    if library_of(frame) == "polars":
+        return [(column.name, column) for column in frame.get_columns()]
+    return list(zip(frame.column_names, frame.columns, strict=True))
+
+
+def is_categorical(column: Any) -> bool:
+    return _series(column).dtype in (nw.Categorical, nw.Enum)
+
+
+def _series(column: Any) -> nw.Series:
+    return nw.from_native(column.rename("cells") if hasattr(column, "iloc") else column, series_only=True)
+
+
+def cells_of(column: Any) -> Cells:
+    series = _series(column)
+    dtype = series.dtype
+    if dtype.is_integer() or dtype.is_float():
+        return Cells(series.cast(nw.Float64).to_numpy().astype(np.float64, copy=False))
+    if isinstance(dtype, (nw.Datetime, nw.Duration)):
+        zone = getattr(dtype, "time_zone", None)
+        times = (series.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zone else series).to_numpy()
+        return (
+            Cells(times, zone) if times.dtype != object else from_objects(series.to_list(), series.is_null().to_numpy())
+        )
+    return from_objects(series.to_list(), series.is_null().to_numpy())
+
+
+def from_objects(items: Iterable[Any], holes: Any = False) -> Cells:
+    """Python values as an array of the one kind that they all have, or else as they are."""
+    values = np.fromiter(items, object)
+    values[np.asarray(holes, bool)] = None
+    present = ~Cells(values).holes()
+    kinds = set(map(type, values[present]))
+
+    def all_are(*classes: type) -> bool:
+        return all(issubclass(kind, classes) and kind is not bool for kind in kinds)
+
+    if all_are(timedelta, np.timedelta64) and kinds:
+        return Cells(values.astype("timedelta64[us]"))
+    if all_are(Real, Decimal):
+        return Cells(values.astype(np.float64), form="decimal" if Decimal in kinds else None)
+    if all_are(date, np.datetime64):
+        zoned = {getattr(value, "tzinfo", None) is not None for value in values[present]}
+        if zoned == {True}:
+            values[present] = [value.astimezone(UTC).replace(tzinfo=None) for value in values[present]]
+        if len(zoned) == 1:
+            return Cells(
+                values.astype("datetime64[us]"), "UTC" if True in zoned else None, "date" if kinds == {date} else None
+            )
+    return Cells(values)
+
+
+def plain(label: Any) -> Name:
+    """A label as JSON can hold it."""
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if isinstance(label, Name) else text_of(label) or str(label)
+
+
+def dtype_of(column: Any) -> Any:
+    """The column's exact dtype, as JSON."""
+    if not hasattr(column, "iloc"):
+        if not hasattr(column, "to_frame"):
+            return _arrow_text(column.type)
+        return column.clear().to_frame("cells").write_ipc(None).getvalue().hex()
+    dtype = column.dtype
+    if hasattr(dtype, "pyarrow_dtype"):
+        return {"arrow": _arrow_text(dtype.pyarrow_dtype)}
+    if not hasattr(dtype, "categories"):
+        return f"string[{dtype.storage}]" if str(dtype) == "string" else str(dtype)
+    levels = dtype.categories
+    described = {"ordered": bool(dtype.ordered), "of": str(levels.dtype)}
+    if hasattr(levels, "closed"):  # as pandas.cut makes them
+        return described | {
+            "levels": [[plain(end) for end in ends] for ends in levels.to_tuples()],
+            "closed": levels.closed,
+        }
+    return described | {"levels": list(map(plain, levels))}
+
+
+def _arrow_text(dtype: Any) -> str:
+    import pyarrow
+
+    return pyarrow.schema([("cells", dtype)]).serialize().to_pybytes().hex()
+
+
+def make_column(library: str, cells: Cells, dtype: Any) -> Any:
+    """A column with the dtype that `dtype_of` described or, given None, with one that suits the cells."""
+    return {"pandas": _to_pandas, "polars": _to_polars, "pyarrow": _to_arrow}[library](cells, dtype)
+
+
+def _to_arrow(cells: Cells, described: str | None) -> Any:
+    import pyarrow
+
+    column = pyarrow.array(cells.values, from_pandas=True)
+    if cells.zone:
+        column = column.cast(pyarrow.timestamp("us", cells.zone))
+    if described is not None:
+        dtype = pyarrow.ipc.read_schema(pyarrow.py_buffer(bytes.fromhex(described))).types[0]
+        if pyarrow.types.is_dictionary(dtype):
+            column = column.cast(dtype.value_type, safe=False).dictionary_encode()
+        column = pyarrow.nulls(len(column)) if pyarrow.types.is_null(dtype) else column.cast(dtype, safe=False)
+    return pyarrow.chunked_array([column])
+
+
+def _to_polars(cells: Cells, described: str | None) -> Any:
+    import polars
+
+    values = cells.values
+    column = polars.Series(values.tolist() if values.dtype == object else values, nan_to_null=True, strict=False)
+    if cells.zone:
+        column = column.dt.replace_time_zone("UTC").dt.convert_time_zone(cells.zone)
+    if described is None:
+        return column
+    return column.cast(polars.read_ipc(io.BytesIO(bytes.fromhex(described))).dtypes[0])
+
+
+def _to_pandas(cells: Cells, described: Any) -> Any:
+    import pandas
+
+    if isinstance(described, dict) and "arrow" in described:
+        return pandas.Series(pandas.arrays.ArrowExtensionArray(_to_arrow(cells, described["arrow"])))
+    if isinstance(described, dict):
+        return pandas.Series(_to_categorical(cells, described))
+    column = pandas.Series(cells.values, dtype=object if cells.values.dtype == object else None)
+    if cells.zone:
+        column = column.dt.tz_localize("UTC").dt.tz_convert(cells.zone)
+    if described is None:
+        return column.infer_objects()
+    holes = cells.holes()
+    if not holes.any():
+        return column.astype(described)
+    # Some dtypes would turn a hole into "None" or False, and NumPy's integers cannot hold one.
+    return column[~holes].astype(described).reindex(column.index)
+
+
+def _to_categorical(cells: Cells, described: dict[str, Any]) -> Any:
+    import pandas
+
+    if "closed" in described:
+        levels = pandas.IntervalIndex.from_tuples(list(map(tuple, described["levels"])), described["closed"])
+    else:
+        levels = pandas.Index(described["levels"], dtype=object)
+    levels = levels.astype(described["of"])
+    codes, found = pandas.factorize(cells.values)
+    known = {text_of(plain(level)): position for position, level in enumerate(levels)}
+    if new := [label for label in found if text_of(plain(label)) not in known]:
+        return _to_categorical(cells, described | {"levels": [*described["levels"], *map(plain, new)]})
+    positions = np.array([*(known[text_of(plain(label))] for label in found), -1])
+    return pandas.Categorical.from_codes(positions[codes], levels, described["ordered"])
+
+
+def fill(column: Any, cells: Cells) -> Any:
+    """The column with its holes taken from `cells`. Its other values stay exactly as they are, and so does its dtype."""
+    series, holes = _series(column), cells_of(column).holes()
+    library = series.implementation.name.lower()
+    if series.dtype.is_integer():
+        cells = Cells(cells.values.astype(np.float64).round())
+    new = make_column(library, cells, dtype_of(column))
+    if library == "pandas":
+        return column.reset_index(drop=True).astype(new.dtype).mask(holes, new)
+    return series.zip_with(nw.new_series("kept", ~holes, backend=library), _series(new)).to_native()
+
+
+def make_frame(library: str, columns: list[tuple[Hashable, Any]], like: Any = None) -> Any:
+    """A frame of these columns. With pandas it has the index of the frame that it is `like`."""
+    names, values = [name for name, _ in columns], [column for _, column in columns]
+    if library == "pyarrow":
+        import pyarrow
+
+        return pyarrow.table(values, names=list(map(str, names)))
+    if library == "polars":
+        import polars
+
+        return polars.DataFrame(dict(zip(map(str, names), values, strict=True)))
+    import pandas
+
+    frame = pandas.concat([column.reset_index(drop=True) for column in values], axis=1, ignore_index=True)
+    if like is None:
+        return frame.set_axis(pandas.Index(names), axis=1)
+    return frame.set_axis(like.columns, axis=1).set_axis(like.index)

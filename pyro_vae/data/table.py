@@ -1,0 +1,158 @@
+"""A table with named columns of several kinds."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..files import is_plain, pack, unpack
+from . import frames
+from .columns import Column
+from .containers import as_array, column_positions, take
+from .frames import Cells
+from .guessing import TYPES, guess_column
+from .layout import Layout
+
+
+@dataclass(frozen=True, repr=False)
+class Table(Layout):
+    """The columns of a frame.
+
+    Attributes:
+        library: `pandas`, `polars` or `pyarrow`, or None for an array.
+        columns: All of them, in their order.
+    """
+
+    library: str | None
+    columns: tuple[Column, ...]
+
+    @classmethod
+    def of(cls, data: Any, types: Mapping[Hashable, str]) -> "Table":
+        """The table that a frame or a two-dimensional array is, with these `types` for some of its columns."""
+        library, given = frames.library_of(data), _columns(data)
+        wanted = {str(name): kind for name, kind in types.items()}
+        if unknown := wanted.keys() - {str(name) for name, _ in given}:
+            raise ValueError(f"types names {sorted(unknown)}, but the columns are {[name for name, _ in given]}")
+        if odd := [kind for kind in wanted.values() if kind not in TYPES]:
+            raise ValueError(f"each of types must be one of {', '.join(TYPES)}, not {odd[0]!r}")
+        if not given or not len(given[0][1]):
+            raise ValueError("the data has no rows" if given else "the data has no columns")
+        if len(given) == 1 and any(mark in str(given[0][0]) for mark in ";\t|") and not types:
+            raise ValueError(
+                f"the only column is {given[0][0]!r}, which seems to be several: read the file with its sep"
+            )
+        columns = []
+        for name, column in given:
+            kind = wanted.get(str(name))
+            stored = {"categorical": False, "dtype": None}
+            if library and kind != "ignore":
+                stored = {"categorical": frames.is_categorical(column), "dtype": frames.dtype_of(column)}
+            cells = Cells(np.zeros(1)) if kind == "ignore" else _cells(column)
+            columns.append(guess_column(name if is_plain(name) else str(name), cells, kind, **stored))  # type: ignore[arg-type]
+        table = cls(library, tuple(columns))
+        if not table.modelled:
+            raise ValueError("every column is empty or ignored")
+        return table
+
+    @property
+    def modelled(self) -> list[Column]:
+        """The columns of the model's rows."""
+        return [column for column in self.columns if column.is_modelled]
+
+    def __repr__(self) -> str:
+        width = max(len(str(column.name)) for column in self.columns)
+        return "\n".join(f"  {c.name!s:<{width}}  {c.kind:<8}  {c.summary()}".rstrip() for c in self.columns)
+
+    def trainable(self, x: Tensor) -> Tensor:
+        """Which rows are worth training on. A level that the model lacks is an error, since it could not be learned."""
+        for position, column in enumerate(self.modelled):
+            if column.levels and (x[:, position] == len(column.levels)).any():
+                raise column.error(
+                    "has a level that is new to the model: give VAE.from_data all rows that you train on"
+                )
+        # Wholly empty lines are a leftover of spreadsheets, and would be drawn again. With few columns they are chance.
+        return ~x.isnan().all(1) | (x.shape[1] < 4)
+
+    def read(self, data: Any) -> np.ndarray:
+        given = self._matched(data)
+        x = np.empty((len(given[0][2]), len(self.modelled)))
+        for _, position, column in given:
+            if position is not None:
+                x[:, position] = self.modelled[position].encode(_cells(column))
+        return x
+
+    def _matched(self, data: Any) -> list[tuple[Hashable, int | None, Any]]:
+        """The data's columns: each one's name, its position among the modelled ones, and itself."""
+        if hasattr(data, "iloc") and data.ndim == 1:  # one row, or the only column
+            data = data.to_frame().T if len(self.columns) > 1 else data.to_frame(self.columns[0].name)
+        given, names = _columns(data, len(self.columns)), [column.name for column in self.modelled]
+        if frames.library_of(data):
+            spare = {str(c.name) for c in self.columns if not c.is_modelled} - set(map(str, names))
+            places = [k for k, (name, _) in enumerate(given) if str(name) not in spare]
+            if [str(name) for name, _ in given] == [str(column.name) for column in self.columns]:
+                places = [k for k, column in enumerate(self.columns) if column.is_modelled]
+            places = [places[k] for k in column_positions([given[k][0] for k in places], names)]
+        elif len(given) == len(self.columns):
+            places = [k for k, column in enumerate(self.columns) if column.is_modelled]
+        else:
+            raise ValueError(f"the rows have {len(given)} columns, but the model's table has {len(self.columns)}")
+        positions = {place: position for position, place in enumerate(places)}
+        return [(name, positions.get(k), column) for k, (name, column) in enumerate(given)]
+
+    def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Any:
+        numbers, modelled, library = x.double().numpy(), self.modelled, frames.library_of(like)
+        if library is None:
+            return self._new_rows(numbers, like, filled)
+        made = []
+        for name, position, column in self._matched(like):
+            holes = frames.cells_of(column).holes() if filled and position is not None else None
+            if position is not None and (holes is None or holes.all()):
+                dtype = modelled[position].dtype if library == self.library else None
+                column = frames.make_column(library, modelled[position].decode(numbers[:, position]), dtype)
+            elif position is not None and holes is not None and holes.any():
+                column = frames.fill(column, modelled[position].decode(np.where(holes, numbers[:, position], np.nan)))
+            made.append((name, column))
+        return frames.make_frame(library, made, like)
+
+    def _new_rows(self, numbers: np.ndarray, like: Any, filled: bool) -> Any:
+        """Rows in the table's own library. An ignored column is left out of a frame, and is NaN in an array."""
+        values, nothing = iter(numbers.T), Cells(np.full(len(numbers), np.nan))
+        cells = [(c, c.decode(next(values)) if c.is_modelled else nothing) for c in self.columns]
+        if self.library is None:
+            rows = torch.from_numpy(np.stack([found.values.astype(np.float64) for _, found in cells], 1))
+            given = take(as_array(like)).cpu().double().reshape(rows.shape) if filled else rows
+            return torch.where(given.isnan(), rows, given)
+        made = [(c.name, frames.make_column(self.library, found, c.dtype)) for c, found in cells if c.kind != "ignore"]
+        return frames.make_frame(self.library, made)
+
+    def describe(self) -> dict[str, Any]:
+        columns = [
+            asdict(column) | {"name": pack(column.name), "levels": list(column.levels)} for column in self.columns
+        ]
+        return {"library": self.library, "columns": columns}
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> "Table":
+        columns = [c | {"name": unpack(c["name"], {}), "levels": tuple(c["levels"])} for c in description["columns"]]
+        return cls(description["library"], tuple(Column(**column) for column in columns))
+
+
+def _columns(data: Any, width: int | None = None) -> list[tuple[Hashable, Any]]:
+    """The columns of a frame, or of an array, in which a single row of this `width` may lack the leading axis."""
+    if frames.library_of(data):
+        return frames.columns_of(data)
+    array = data if isinstance(data, np.ndarray) and data.dtype == object else take(as_array(data)).cpu().numpy()
+    if array.ndim < 2:
+        array = array.reshape(1, -1) if width and width > 1 else array.reshape(-1, 1)
+    return list(enumerate(array.reshape(len(array), -1).T))
+
+
+def _cells(column: Any) -> Cells:
+    if not isinstance(column, np.ndarray):
+        return frames.cells_of(column)
+    if column.dtype != object:
+        return Cells(column.astype(np.float64))
+    return frames.from_objects(column, [isinstance(value, float) and value != value for value in column])

@@ -1,0 +1,5 @@
+"""The decoder for tables, whose columns are numbers of any kind or categories, and depend on each other."""
+
+from .decoder import Table
+
+__all__ = ["Table"]

@@ -1,0 +1,194 @@
+"""The fixed part of a table's model: the way from a cell's value to what the network reads and predicts, and back."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...limits import reserve
+from ...parts.scaling import soften
+from ...registry import BuiltIn
+from .measuring import KNOTS, SPIKES, TIES, find_grid, find_knots, find_spikes, find_ties
+
+RAMPS = 12  #: a number's normal score also reaches the network as this many ramps, side by side
+FEATURES = SPIKES + RAMPS + 4
+EVERY = slice(None)
+
+
+class Facts(NamedTuple):
+    """One number for each column. A category's value is its position among the column's levels."""
+
+    origin: Tensor
+    step: Tensor
+    on_grid: Tensor
+    rounding: Tensor
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    spread: Tensor
+    levels: Tensor  #: 0 for a number
+    has_holes: Tensor
+
+
+class Cells(NamedTuple):
+    """Rows as the network and the density read them. A hole has a harmless value."""
+
+    value: Tensor  #: on the column's grid, in float64
+    present: Tensor
+    reach: Tensor  #: each value stands for all that lie within this distance, which is half a step unless it is blurred
+    spike: Tensor  #: which of the column's spikes those are, as one more axis
+    start: Tensor  #: the normal score at which they begin
+    length: Tensor  #: and how many normal scores they cover
+
+
+class Columns(BuiltIn):
+    """Holds what `measuring` finds, as the bits of float64 numbers, which no cast of the model rounds."""
+
+    capturable = True
+    facts_bits: Tensor
+    spikes_bits: Tensor
+    edges_bits: Tensor
+    scores_bits: Tensor
+    ties_bits: Tensor
+
+    def __init__(self, levels: tuple[int, ...], tied: bool):
+        super().__init__()
+        self.levels, self.tied = levels, tied
+        reserve(len(levels) * (2 * KNOTS + tied * TIES * len(levels)))
+        for name, array in self._measure(np.empty((0, len(levels))))[0].items():
+            self.register_buffer(name + "_bits", torch.from_numpy(array).view(torch.int64))
+        self._note_facts()
+        self.register_load_state_dict_post_hook(Columns._note_facts)
+
+    def initialize(self, x: Tensor) -> Tensor:
+        """Measure the columns. Returns the share of the values on each spike, and then that of the others."""
+        arrays, shares = self._measure(x.cpu().double().numpy())
+        for name, array in arrays.items():
+            self.get_buffer(name + "_bits").copy_(torch.from_numpy(array).view(torch.int64))
+        self._note_facts()
+        return torch.from_numpy(shares)
+
+    def _measure(self, x: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        count = len(self.levels)
+        facts, spikes = np.zeros((len(Facts._fields), count)), np.full((count, SPIKES), np.nan)
+        edges, scores = np.full((2, count, KNOTS), np.inf)
+        shares, ordinary = np.zeros((count, SPIKES + 1)), np.zeros(x.shape, bool)
+        for j, (column, levels) in enumerate(zip(x.T, self.levels, strict=True)):
+            seen = column[~np.isnan(column)]
+            values, counts = np.unique(seen, return_counts=True)
+            if levels:
+                values, counts = (
+                    np.arange(float(levels)),
+                    np.bincount(seen.astype(int), minlength=levels)[:levels] + 0.5,
+                )
+                grid, chosen, rest = find_grid(np.arange(2.0)), np.arange(levels if levels <= SPIKES else 0), counts
+            elif len(values):
+                grid = find_grid(values)
+                chosen, rest = find_spikes(values, counts, grid)
+            else:  # no rows yet: any number will do
+                values, rest = np.sinh(np.linspace(-3, 3, 1000)), np.exp(-(np.linspace(-3, 3, 1000) ** 2)) * 7
+                grid, chosen, counts = find_grid(values), np.arange(0), rest
+            knots = find_knots(values, rest, grid.step)
+            edges[j, : len(knots[0])], scores[j, : len(knots[0])] = knots
+            spikes[j, : len(chosen)] = values[chosen]
+            shares[j, : len(chosen)] = counts[chosen] / counts.sum()
+            shares[j, -1] = 0 if levels else max(1 - shares[j].sum(), 0.01 / counts.sum())
+            low, centre, high = np.quantile(values, [0.1, 0.5, 0.9])
+            ordinary[:, j] = not levels and ~np.isnan(column) & ~np.isin(column, values[chosen])
+            spread = max((high - low) / 2.5, grid.step)
+            facts[:, j] = (*grid, values[0], values[-1], centre, spread, levels, 0 < len(seen) < len(column))
+        arrays = {"facts": facts, "spikes": spikes, "edges": edges, "scores": scores}
+        if self.tied:
+            arrays["ties"] = find_ties(np.where(facts[-2] > 0, np.nan, x), facts[1], ordinary)
+        return arrays, shares
+
+    def _note_facts(self, _: object = None) -> None:
+        """What is known in Python spares other tables its arithmetic."""
+        facts = self.facts()
+        self.has_holes = bool(facts.has_holes.any())
+        self.has_tie = self.ties_bits.flatten(1).any(1).tolist() if self.tied else []
+        self.needs_float64 = bool((torch.maximum(facts.low.abs(), facts.high.abs()) > 2**22 * facts.step).any())
+
+    def misfits(self, x: Tensor) -> list[int]:
+        """The columns in which so many of these values lie outside the range that they could not be drawn."""
+        facts, x = self.facts(), x.to(self.facts_bits.device)
+        outside = ((x < facts.low - facts.step) | (x > facts.high + facts.step)).sum(0)
+        return ((outside > 0.2 * (~x.isnan()).sum(0)) & (outside > 4)).nonzero().flatten().tolist()
+
+    def facts(self, columns: slice = EVERY) -> Facts:
+        return Facts(*self.facts_bits.view(torch.float64)[:, columns])
+
+    def spikes(self, columns: slice = EVERY) -> Tensor:
+        """Each column's spikes, and then NaN."""
+        return self.spikes_bits.view(torch.float64)[columns]
+
+    def snap(self, x: Tensor, columns: slice = EVERY) -> Tensor:
+        """The nearest values on the columns' grids."""
+        facts = self.facts(columns)
+        snapped = facts.origin + ((x - facts.origin) / facts.step).round() * facts.step
+        snapped = torch.where(facts.rounding > 0, (snapped * facts.rounding).round() / facts.rounding, snapped)
+        return torch.where(facts.on_grid > 0, snapped, x)
+
+    def read(self, x: Tensor, dtype: torch.dtype, columns: slice = EVERY, blur: float = 0) -> Cells:
+        """With `blur`, a number stands for all within that fraction of its column's spread."""
+        facts, present = self.facts(columns), ~x.isnan()
+        value = self.snap(torch.where(present, x.double(), facts.low), columns)
+        reach = torch.maximum(facts.step / 2, blur * facts.spread * (facts.levels == 0))
+        start, stop = self.to_scores(torch.stack([value - reach, value + reach]), columns)
+        spike = ((value[..., None] - self.spikes(columns)).abs() < reach[:, None]) & present[..., None]
+        return Cells(value, present, reach, spike, start.to(dtype), (stop - start).clamp(min=1e-20).to(dtype))
+
+    def features(self, cells: Cells, columns: slice = EVERY) -> Tensor:
+        """What the network sees of each cell. The first is its normal score."""
+        facts, dtype = self.facts(columns), cells.start.dtype
+        is_number = cells.present & (facts.levels == 0)
+        score = (cells.start + cells.length / 2).clamp(-5, 5)
+        size = soften(((cells.value - facts.centre) / facts.spread).clamp(-1e3, 1e3).to(dtype))
+        corners = torch.linspace(-2.2, 2.2, RAMPS, dtype=dtype, device=score.device)
+        ramps = ((score[..., None] - corners) * 2).clamp(-0.5, 0.5)
+        numbers = torch.cat([score[..., None], size[..., None], ramps], -1) * is_number[..., None]
+        flags = torch.cat([cells.spike, cells.present[..., None], ~cells.present[..., None]], -1)
+        return torch.cat([numbers, flags.to(dtype)], -1)
+
+    def to_scores(self, x: Tensor, columns: slice = EVERY) -> Tensor:
+        """Normal scores. Beyond the training rows they grow as a logarithm, so that no value is impossible."""
+        facts = self.facts(columns)
+        inside = x.clamp(facts.low - facts.step / 2, facts.high + facts.step / 2)
+        beyond = (x - inside) / facts.spread
+        return _follow(inside, *self._line(columns)) + 2 * beyond.sign() * (beyond.abs() + 1).log()
+
+    def from_scores(self, scores: Tensor, columns: slice = EVERY) -> Tensor:
+        """The values with these scores, within the range of the training rows."""
+        facts = self.facts(columns)
+        return _follow(scores.double(), *self._line(columns)[::-1]).clamp(facts.low, facts.high)
+
+    def _line(self, columns: slice) -> tuple[Tensor, Tensor]:
+        return self.edges_bits.view(torch.float64)[columns], self.scores_bits.view(torch.float64)[columns]
+
+    def tied_values(self, x: Tensor, visible: Tensor, columns: slice = EVERY) -> tuple[Tensor, Tensor]:
+        """What each formula of these columns gives, and whether it may be used.
+
+        Args:
+            x: Whole rows, without NaN.
+            visible: For each of these columns, the values that it may read.
+            columns: Which columns.
+        """
+        formulas, facts = self.ties_bits.view(torch.float64)[columns], self.facts(columns)
+        weights, offsets = formulas[..., :-1], formulas[..., -1]
+        values = self.snap(torch.einsum("...i,jti->...tj", x, weights) + offsets.T, columns)
+        lacking = torch.einsum("...ji,jti->...tj", (~visible).float(), (weights != 0).float())
+        # A formula may leave the range of the training rows, but not their sign.
+        signed = ((values >= 0) | (facts.low < 0)) & ((values <= 0) | (facts.high > 0))
+        usable = (lacking == 0) & (weights != 0).any(-1).T & signed
+        return values.transpose(-1, -2), usable.transpose(-1, -2)
+
+
+def _follow(x: Tensor, across: Tensor, up: Tensor) -> Tensor:
+    """Each column of `x` along its own line. The lines' corners are padded with infinity."""
+    points = x.reshape(-1, x.shape[-1]).T.contiguous()
+    last = across.isfinite().sum(1, keepdim=True) - 1
+    right = torch.minimum(torch.searchsorted(across, points), last).clamp(min=1)
+    left = right - 1
+    x0, y0 = across.gather(1, left), up.gather(1, left)
+    return (y0 + (points - x0) / (across.gather(1, right) - x0) * (up.gather(1, right) - y0)).T.reshape(x.shape)

@@ -1,0 +1,74 @@
+"""The `table` decoder."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ...limits import MAX_LAYERS, integer, number
+from ...nets import ResMLP
+from ...parts.network import NetFactory, NetworkPart, Shape
+from ...registry import register_decoder
+from .predictor import Predictor
+from .rows import Rows
+
+
+@register_decoder("table")
+class Table(NetworkPart):
+    """Columns of any kind, each of which depends on z and on the columns to its left.
+
+    Args:
+        width: The width of the network that predicts a column.
+        blocks: Its hidden layers.
+        components: The logistic distributions in the mixture for a number.
+        dropout: The chance that `fit` drops one of its last units.
+        chained: If false, the columns are independent given z.
+    """
+
+    capturable = True
+
+    def __init__(
+        self,
+        latent: int,
+        shape: Shape,
+        net: NetFactory = ResMLP,
+        context: int = 0,
+        categories: Sequence[int] = (),
+        width: int = 64,
+        blocks: int = 2,
+        components: int = 8,
+        dropout: float = 0.0,
+        chained: bool = True,
+    ):
+        if len(shape) != 1:
+            raise ValueError(f"decoder='table' needs flat rows, not shape={shape}: flatten them")
+        super().__init__(net, (latent,), (integer("width", width),), context)
+        sizes = integer("blocks", blocks, 0, MAX_LAYERS), integer("components", components, 1, 256)
+        levels = tuple(categories) or (0,) * shape[0]
+        self.predictor = Predictor(levels, width, *sizes, number("dropout", dropout, zero=True), bool(chained))
+
+    @staticmethod
+    def defaults(shape: Shape) -> dict[str, Any]:
+        count = math.prod(shape)  # a step's cost grows with the columns and, if they are chained, with their square
+        return {"width": 64 if count <= 64 else 32, "chained": count <= 256}
+
+    def training_defaults(self, rows: int) -> dict[str, Any]:
+        """A short run at a high rate. The fewer the steps, the more each must hold the weights back."""
+        batch_size = 64 if rows < 2000 else 128 if rows < 10_000 else 256
+        epochs = 30 * max(1, rows / 2000) ** 0.4
+        steps = min(max(round(epochs * math.ceil(rows / batch_size)), 150), 6000)
+        return {"steps": steps, "batch_size": batch_size, "lr": 0.01, "warmup": 3, "weight_decay": min(2, 500 / steps)}
+
+    def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
+        super().initialize(x, y)
+        self.predictor.initialize(x)
+
+    def misfits(self, x: Tensor) -> list[int]:
+        return self.predictor.columns.misfits(x)
+
+    def forward(self, z: Tensor, y: Tensor | None = None) -> Rows:
+        from_z = self.run(z, y)
+        if not self.predictor.chained:  # then z is all that a cell can go by
+            return Rows(self.predictor, from_z, from_z)
+        return Rows(self.predictor, from_z, self.run(z.new_zeros(z.shape[-1]), y))

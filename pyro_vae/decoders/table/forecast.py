@@ -1,0 +1,145 @@
+"""The distribution of each cell, once the network has heard from the others."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...distributions import bound
+from .columns import Cells, Columns
+from .measuring import SPIKES, TIES
+
+NEVER = -1e4  #: the logit of a choice that a cell does not have
+NEW_LEVEL = -25.0  #: the log-probability of a category that training never saw
+
+
+def sizes(components: int) -> list[int]:
+    """How a column's outputs divide: into a hole's logit, the choices' logits, and the components' places and widths."""
+    return [1, SPIKES + TIES + components, components, components]
+
+
+class Forecast:
+    """A cell is a hole or else one of: a spike, what a formula gives, or a draw from a logistic in normal scores.
+
+    A column with many levels has only `level_logits`. Every tensor has the columns and then one more axis.
+
+    Args:
+        table: The facts of all columns.
+        columns: Those that this is for.
+        outputs: The network's, laid out by `sizes`.
+        level_logits: By the column's place among `columns`.
+        ties: What `Columns.tied_values` gives, if the table has any.
+    """
+
+    def __init__(
+        self,
+        table: Columns,
+        columns: slice,
+        outputs: Tensor,
+        level_logits: dict[int, Tensor],
+        ties: tuple[Tensor, Tensor] | None,
+    ):
+        self.table, self.columns, self.facts, self.level_logits = table, columns, table.facts(columns), level_logits
+        self.components = (outputs.shape[-1] - 1 - SPIKES - TIES) // 3
+        hole, logits, self.loc, log_scale = outputs.split(sizes(self.components), -1)
+        self.hole, self.log_scale = hole.squeeze(-1), bound(log_scale + 2, 7) - 2
+        self.tied = None
+        if any(table.has_tie[columns]):
+            usable = ties[1] if ties else torch.zeros(TIES, dtype=torch.bool, device=logits.device)
+            logits = logits + F.pad(~usable * NEVER, (SPIKES, self.components))
+            self.tied = ties[0] if ties else None
+        self.log_weights = logits - _log_sum_exp(logits)[..., None]
+
+    def log_mass(self, cells: Cells) -> Tensor:
+        """The log-probability of all that each value stands for, given that it is no hole."""
+        sharpness = (-self.log_scale).exp()
+        start, length = (cells.start[..., None] - self.loc) * sharpness, cells.length[..., None] * sharpness
+        # σ(b) − σ(a) = σ(b) σ(−a) (1 − exp(a − b)), which stays exact for a narrow cell and in the tails.
+        smooth = _log_sigmoid(start + length) + _log_sigmoid(-start) + _log_one_minus_exp(length)
+        exact = F.pad(cells.spike, (0, TIES))
+        if self.tied is not None:
+            hit = (cells.value[..., None] - self.tied).abs() < cells.reach[:, None]
+            exact = exact | F.pad(hit, (SPIKES, 0))
+        exact = (~exact * NEVER).to(smooth.dtype).expand(*smooth.shape[:-1], -1)
+        mass = _log_sum_exp(self.log_weights + torch.cat([exact, smooth], -1))
+        for place, logits in self.level_logits.items():
+            level = cells.value[..., place].clamp(0, logits.shape[-1] - 1).long().expand(logits.shape[:-1])
+            chosen = logits.log_softmax(-1).gather(-1, level[..., None])
+            mass = mass.slice_scatter(chosen.expand(*mass.shape[:-1], 1), -1, place, place + 1)
+        is_new = (self.facts.levels > 0) & ((cells.value >= self.facts.levels) | (cells.value < 0))
+        return mass.masked_fill(is_new, NEW_LEVEL)
+
+    def log_prob_of_holes(self, cells: Cells) -> Tensor:
+        """That each cell is a hole or not, as it is. A column that had none in training adds nothing."""
+        return _log_sigmoid(torch.where(cells.present, -self.hole, self.hole)) * (self.facts.has_holes > 0)
+
+    def draw(self, holes: bool) -> Tensor:
+        """Values within the range of the training rows and, with `holes`, NaN."""
+        weights, low, high = self._within_range()
+        choice = _choose(weights)
+        component = (choice - SPIKES - TIES).clamp(min=0)
+        loc, log_scale, low, high = (t.gather(-1, component) for t in (self.loc, self.log_scale, low, high))
+        score = loc + log_scale.exp() * low.lerp(high, torch.rand_like(low)).logit(1e-7)
+        value = self.table.from_scores(score.squeeze(-1), self.columns)
+        exact = self._exact_values().expand(*choice.shape[:-1], -1).gather(-1, choice.clamp(max=SPIKES + TIES - 1))
+        value = torch.where(choice[..., 0] < SPIKES + TIES, exact[..., 0], self.table.snap(value, self.columns))
+        for place, logits in self.level_logits.items():
+            value[..., place] = _choose(logits.softmax(-1))[..., 0]
+        if holes and self.table.has_holes:
+            is_hole = (torch.rand_like(self.hole) < self.hole.sigmoid()) & (self.facts.has_holes > 0)
+            value = value.masked_fill(is_hole, math.nan)
+        return value
+
+    def best_guess(self) -> Tensor:
+        """Each number's mean, on its grid, and each category's mode."""
+        weights, low, high = self._within_range()
+        weights = (weights / weights.sum(-1, keepdim=True)).double()
+        levels = (torch.arange(6).to(low) + 0.5) / 6
+        quantiles = low[..., None].lerp(high[..., None], levels).logit(1e-7)
+        scores = (self.loc[..., None] + self.log_scale.exp()[..., None] * quantiles).movedim(-3, -1)
+        means = self.table.from_scores(scores, self.columns).mean(-2).transpose(-1, -2)
+        values = torch.cat([self._exact_values().nan_to_num(0).expand(*means.shape[:-1], -1), means], -1)
+        offsets = values - self.facts.low[:, None]  # so that rounding in the weights cannot move a large value
+        mean = self.table.snap(self.facts.low + (weights * offsets).sum(-1), self.columns)
+        guess = torch.where(self.facts.levels > 0, weights[..., :SPIKES].argmax(-1), mean)
+        for place, logits in self.level_logits.items():
+            guess[..., place] = logits.argmax(-1)
+        return guess
+
+    def _exact_values(self) -> Tensor:
+        spikes = F.pad(self.table.spikes(self.columns), (0, TIES))
+        if self.tied is None:
+            return spikes
+        return torch.cat([spikes[:, :SPIKES].expand(*self.tied.shape[:-1], -1), self.tied], -1)
+
+    def _within_range(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The choices' weights in the range of the training rows, and each component's CDF at its two ends."""
+        facts = self.facts
+        ends = self.table.to_scores(
+            torch.stack([facts.low - facts.step / 2, facts.high + facts.step / 2]), self.columns
+        )
+        sharpness = (-self.log_scale).exp()
+        low, high = (((end[:, None] - self.loc) * sharpness).sigmoid() for end in ends.to(self.loc.dtype))
+        return self.log_weights.exp() * F.pad((high - low).clamp(min=1e-12), (SPIKES + TIES, 0), value=1), low, high
+
+
+def _choose(weights: Tensor) -> Tensor:
+    """A position along the last axis, which keeps a length of one. One with no weight is never chosen."""
+    running = weights.cumsum(-1)
+    return torch.searchsorted(running, (1 - torch.rand_like(running[..., :1])) * running[..., -1:])
+
+
+def _log_sum_exp(x: Tensor) -> Tensor:
+    """As torch's, without its slow way through numbers that underflow."""
+    largest = x.detach().amax(-1, keepdim=True)
+    return F.threshold(x - largest, -40, -40).exp().sum(-1).log() + largest.squeeze(-1)
+
+
+def _log_sigmoid(x: Tensor) -> Tensor:
+    return x.clamp(max=0) + x.abs().sigmoid().log()  # torch's own uses `log1p`, which is ten times slower on a CPU
+
+
+def _log_one_minus_exp(x: Tensor) -> Tensor:
+    """log(1 − exp(−x)), for a positive x."""
+    return torch.where(x < 0.01, x * (1 - x.clamp(max=1) / 2), 1 - (-x).exp()).log()

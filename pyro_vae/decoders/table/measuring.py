@@ -1,0 +1,154 @@
+"""What the training rows say about each column: its grid, its spikes, its shape, and its exact ties with others."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+SPIKES = 16  #: the most values of a column that have a probability of their own
+KNOTS = 256  #: the most corners of the line from a column's values to normal scores
+TIES = 3  #: the most formulas by which a column can follow from others
+
+
+class Grid(NamedTuple):
+    """The values `origin + k * step`."""
+
+    origin: float
+    step: float  #: off a grid, the distance within which two values count as one
+    exists: bool
+    rounding: float = 0.0  #: a power of ten that makes every value whole, or 0
+
+
+def find_grid(values: np.ndarray) -> Grid:
+    """The coarsest grid that holds these sorted, distinct values."""
+    single = bool((values.astype(np.float32) == values).all())
+    size = abs(values).max()
+    error = np.finfo(np.float32).eps * abs(values) if single else 16 * np.finfo(np.float64).eps * size
+    for rounding in 10.0 ** np.arange(16):
+        whole = (values * rounding).round()
+        if rounding == 1 and size < 2**62 and (whole == values).all():
+            error = 0
+        elif np.max(error) * rounding > (0.25 if single else 0.01):
+            break
+        if (abs(whole / rounding - values) <= error).all():
+            step = np.gcd.reduce(np.diff(whole.astype(np.int64)), initial=0) or 1
+            return Grid(whole[0] / rounding, step / rounding, True, rounding)
+    if len(values) == 1:
+        return Grid(values[0], size / 1000, True)
+    gaps = np.diff(values) / np.diff(values).min()  # such as thirds, or pixels over 255
+    if gaps.max() < 1e4 and (abs(gaps - gaps.round()) < 1e-3).all():
+        return Grid(values[0], (values[-1] - values[0]) / gaps.round().sum(), True)
+    low, high = np.quantile(values, [0.25, 0.75])
+    return Grid(values[0], max(1e-5 * (high - low), 1e-14 * size), False)
+
+
+def find_spikes(values: np.ndarray, counts: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the values that are far commoner than their neighbours, and the counts without their excess."""
+    if len(values) <= SPIKES and counts.sum() >= 3 * len(values):
+        return np.arange(len(values)), np.ones(len(values))
+    # The usual count of a grid point, from the four nearest values on each side.
+    at = np.arange(len(values))
+    first, last = (at - 4).clip(min=0), (at + 4).clip(max=len(values) - 1)
+    running = np.concatenate([[0], counts.cumsum()])
+    usual = (running[last + 1] - running[first] - counts) / ((values[last] - values[first]) / grid.step).clip(min=1)
+    stands_out = (counts > 2 * usual + 3 * usual**0.5) & (counts >= max(4, counts.sum() / 2000))
+    spikes = np.flatnonzero(stands_out)
+    spikes = spikes[np.argsort(-counts[spikes], kind="stable")[:SPIKES]]
+    rest = counts.astype(float)
+    rest[spikes] = usual[spikes].clip(min=1)
+    return spikes, rest
+
+
+def find_knots(values: np.ndarray, counts: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """The corners of a rising line that makes the values about standard normal. It is smoother for fewer rows."""
+    total, below = counts.sum(), counts.cumsum() - counts
+    pieces = int(np.clip(total / 40, 3, KNOTS // 4))
+    # Even in probability and then in the normal score, so that the tails are followed too.
+    tails = torch.special.ndtr(torch.linspace(-4, -2, 6)).numpy()
+    tails = tails[(tails * total >= 4) & (tails < 0.7 / pieces)]
+    levels = np.concatenate([np.arange(pieces) / pieces, tails, 1 - tails, [1]])
+    starts = np.searchsorted(below, levels * total, side="right") - 1
+    # A common value gets a piece of the line to itself.
+    common = np.argsort(-counts, kind="stable")[: KNOTS // 3]
+    common = common[counts[common] >= max(8, total / 1000)]
+    ends = np.append(common, len(values) - 1)
+    starts = np.concatenate([starts, common])
+    edges = np.concatenate([values[starts] - step / 2, values[ends] + step / 2])
+    ranks = np.concatenate([below[starts], below[ends] + counts[ends]])
+    order = np.lexsort((ranks, edges))
+    edges, ranks = edges[order], np.maximum.accumulate(ranks[order])
+    apart = np.diff(edges, prepend=-np.inf) > step / 4
+    edges, ranks = edges[apart], ranks[apart]
+    ranks = ranks + 0.25 * np.arange(len(ranks))  # so that no gap is impossible
+    return edges, torch.special.ndtri(torch.from_numpy((ranks + 0.5) / (ranks[-1] + 1))).numpy()
+
+
+def find_ties(x: np.ndarray, steps: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
+    """Linear formulas that give a column exactly, in many rows: a copy, a change of units, a total.
+
+    Args:
+        x: Rows, with NaN in every cell that is no number.
+        steps: Each column's step.
+        ordinary: Which cells hold a number that is no spike. Two zeros are equal by chance.
+
+    Returns:
+        For each column and formula, the weight of each column and then a constant. An unused one is all zero.
+    """
+    x, ordinary, width = x[:4096], ordinary[:4096], x.shape[1]
+    numbers = np.flatnonzero(ordinary.sum(0) >= 8)
+    equations = []  # each is zero where it holds
+    for position, j in enumerate(numbers):
+        earlier = numbers[:position]
+        equal = ((x[:, earlier] == x[:, [j]]) & ordinary[:, [j]]).sum(0)
+        by_chance = ((x[1:, earlier] == x[:-1, [j]]) & ordinary[:-1, [j]]).sum(0)
+        for i in earlier[equal > 4 * by_chance + 4 + len(x) / 500]:
+            equations.append(np.eye(width + 1)[j] - np.eye(width + 1)[i])
+        if len(earlier) and (equation := _fit_equation(x, j, earlier, steps[j])) is not None:
+            equations.append(equation)
+
+    found = defaultdict(dict)  # type: dict[int, dict[bytes, tuple[int, np.ndarray]]]
+    for equation in equations:
+        members = np.flatnonzero(equation[:-1])
+        residual = abs(x[:, members] @ equation[members] + equation[-1])
+        for j in members:
+            hits = ((residual <= abs(equation[j]) * steps[j] / 2) & ordinary[:, j]).sum()
+            formula = np.where(np.arange(width + 1) == j, 0, -equation / equation[j]) + 0.0
+            found[j][formula.tobytes()] = hits, formula
+    formulas = np.zeros((width, TIES, width + 1))
+    for j, own in found.items():
+        # Formulas from earlier columns come first, since a row is drawn from left to right.
+        ranked = sorted(own.values(), key=lambda pair: (pair[1][j:-1].any(), -pair[0]))
+        for slot, (_, formula) in enumerate(ranked[:TIES]):
+            formulas[j, slot] = formula
+    return formulas
+
+
+def _fit_equation(x: np.ndarray, j: int, inputs: np.ndarray, step: float) -> np.ndarray | None:
+    """The equation that gives column `j` from a few of the `inputs` in most rows, if there is one."""
+    chosen: list[int] = []
+    residual = x[:, j] - np.nanmean(x[:, j])
+    centred = np.nan_to_num(x[:, inputs] - np.nanmean(x[:, inputs], 0))
+    for _ in range(min(len(inputs), 12)):  # add the column that explains most of what is left
+        gain = (np.nan_to_num(residual) @ centred) ** 2 / (centred**2).sum(0).clip(min=1e-300)
+        chosen.append(int(gain.argmax()))
+        direction = centred[:, chosen[-1]] / max(np.linalg.norm(centred[:, chosen[-1]]), 1e-300)
+        centred = centred - np.outer(direction, direction @ centred)
+        centred[:, chosen] = 0
+        block = x[:, [*inputs[chosen], j]]
+        rows = ~np.isnan(block).any(1)
+        if rows.sum() < 4 * block.shape[1]:
+            return None
+        mean, spread = block[rows].mean(0), block[rows].std(0).clip(min=1e-300)
+        scaled = (block - mean) / spread
+        weights = np.linalg.lstsq(scaled[rows, :-1], scaled[rows, -1], rcond=None)[0]
+        residual = (scaled[:, -1] - scaled[:, :-1] @ weights) * spread[-1]
+        if spread[-1] > 3 * step and (abs(residual[rows]) <= step / 2).mean() > 0.9:
+            weights = np.where(abs(weights) * spread[-1] < step / 100, 0, weights) * spread[-1] / spread[:-1]
+            weights = np.where(abs(weights - weights.round()) * spread[:-1] < step / 100, weights.round(), weights)
+            equation = np.zeros(x.shape[1] + 1)
+            equation[inputs[chosen]], equation[j] = -weights, 1
+            offset = np.median(block[rows] @ np.append(weights, -1))
+            equation[-1] = offset if abs(offset) > step / 100 else 0
+            return equation
+    return None

@@ -1,0 +1,127 @@
+"""The distribution over a table's whole rows."""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Size, Tensor
+from torch.distributions import constraints
+
+from ...distributions import Incomplete
+from ...runtime import uses_dropout
+from .forecast import Forecast
+from .predictor import Predictor
+
+FROM_Z_ALONE = 0.2  #: in training, the share of the rows whose columns see only z
+FROM_ANY_OTHERS = 0.3  #: and the share in which each sees a random set of the others
+Z_GAIN = 4.0  #: z learns this many times more from the first kind, so that it holds what a plain VAE's would
+BLUR = 0.25  #: how near, in spreads, is as usual. By its exact density every value would be odd that is no spike
+
+
+class Rows(Incomplete, dist.TorchDistribution):
+    """Whole rows of a table, given z. NaN is a hole, which has a probability in a column that had some in training.
+
+    The one network answers three questions, and `fit` gives each a share of the rows:
+
+    | a column sees | for |
+    |---|---|
+    | z and the columns to its left | the likelihood, and draws |
+    | z alone | the mean. Without such rows z would have nothing to do |
+    | any other columns, and not z | missing cells, and odd ones |
+
+    Args:
+        predictor: The decoder's.
+        from_z: What the columns hear from z and any y.
+        without_z: The same with z at zero.
+        left_out: The cells that `log_prob` ignores.
+    """
+
+    arg_constraints: dict = {}  # noqa: RUF012
+    support = constraints.real_vector
+
+    def __init__(self, predictor: Predictor, from_z: Tensor, without_z: Tensor, left_out: Tensor | None = None):
+        self.predictor, self.from_z, self.without_z, self.left_out = predictor, from_z, without_z, left_out
+        super().__init__(from_z.shape[:-1], Size(predictor.shape), validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Rows":
+        return Rows(self.predictor, self.from_z.expand(*batch_shape, -1), self.without_z, self.left_out)
+
+    def leaving_out(self, cells: Tensor) -> "Rows":
+        return Rows(
+            self.predictor, self.from_z, self.without_z, cells if self.left_out is None else cells | self.left_out
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        table, from_z, visible = self.predictor.columns, self.from_z, None
+        cells = table.read(value, from_z.dtype)
+        known = cells.present | (table.facts().has_holes > 0)
+        known = known if self.left_out is None else known & ~self.left_out
+        if self.predictor.chained:
+            order = torch.arange(value.shape[-1], device=value.device)
+            visible = (order < order[:, None]) & known[..., None, :]
+        if visible is not None and self.predictor.training and uses_dropout.get():
+            lot, hidden = torch.rand(2, *value.shape[:-1], 1, device=value.device)
+            alone, among = lot > 1 - FROM_Z_ALONE, lot < FROM_ANY_OTHERS
+            others = known & cells.present & (torch.rand_like(value, dtype=lot.dtype) > hidden**3)
+            visible = torch.where(among[..., None], _all_but_itself(others), visible & ~alone[..., None])
+            from_z = from_z + (Z_GAIN - 1) * alone * (from_z - from_z.detach())
+            from_z = torch.where(among, self.without_z, from_z)
+        forecast = self.predictor.forecast(from_z, cells, visible)
+        terms = (forecast.log_mass(cells) - (2 * cells.reach).log().to(from_z.dtype)) * cells.present
+        if table.has_holes:
+            terms = terms + forecast.log_prob_of_holes(cells)
+        return (terms * known).sum(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        """From z alone: each number's mean, and each category's mode."""
+        return self.predictor.forecast(self.from_z).best_guess()
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        from_z = self.from_z.expand(*sample_shape, *self.from_z.shape)
+        nothing = from_z.new_full((*from_z.shape[:-1], *self.event_shape), math.nan, dtype=torch.float64)
+        return self._draw(nothing, from_z, holes=True, hears_holes=True)
+
+    def complete(self, x: Tensor, holes: bool = False) -> Tensor:
+        return self._draw(x, self.without_z.expand_as(self.from_z), holes, hears_holes=False)
+
+    def best_guess(self, x: Tensor) -> Tensor:
+        return torch.where(x.isnan(), self._from_the_others(x).best_guess(), x)
+
+    def surprise(self, x: Tensor) -> Tensor:
+        return -self._from_the_others(x).log_mass(self.predictor.columns.read(x, self.from_z.dtype, blur=BLUR))
+
+    def _from_the_others(self, x: Tensor) -> Forecast:
+        cells = self.predictor.columns.read(x, self.from_z.dtype)
+        return self.predictor.forecast(
+            self.without_z, cells, _all_but_itself(cells.present) if self.predictor.chained else None
+        )
+
+    @torch.no_grad()
+    def _draw(self, x: Tensor, heard: Tensor, holes: bool, hears_holes: bool) -> Tensor:
+        """`x` with its NaN cells drawn from left to right, each given the rest that has a value by then."""
+        predictor, table, shape = self.predictor, self.predictor.columns, x.shape
+        x, heard = x.double().reshape(-1, shape[-1]).clone(), heard.reshape(-1, 1, heard.shape[-1])
+        wanted = x.isnan()
+        if not predictor.chained:
+            return torch.where(wanted, predictor.forecast(heard[:, 0]).draw(holes), x).reshape(shape)
+        scores = heard.new_zeros(len(x), 1, x.shape[1])
+        for given in (True, False):
+            for j in (wanted != given).any(0).nonzero().flatten().tolist():
+                column, turn = slice(j, j + 1), wanted[:, j : j + 1] != given
+                if not given:
+                    ties = table.tied_values(x.nan_to_num(0), ~x.isnan()[:, None], column) if table.has_tie[j] else None
+                    drawn = predictor.forecast_from(heard, column, scores, ties).draw(holes)
+                    x[:, column] = torch.where(turn, drawn, x[:, column])
+                cells = table.read(x[:, column], heard.dtype, column)
+                cells = cells._replace(present=cells.present & turn)
+                features = table.features(cells, column) * (turn if hears_holes else cells.present)[..., None]
+                heard = heard + predictor.chain.messages(features, cells, column)
+                scores[..., j] += features[..., 0]
+        return x.reshape(shape)
+
+
+def _all_but_itself(cells: Tensor) -> Tensor:
+    """For each column, this mask without that column."""
+    return cells[..., None, :] & ~torch.eye(cells.shape[-1], dtype=torch.bool, device=cells.device)

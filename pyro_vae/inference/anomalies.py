@@ -1,0 +1,69 @@
+"""How odd rows are, beside those that the model itself draws."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..data import Batch
+from ..distributions import cells_of
+from ..parts.network import ContextPart
+from ..runtime import first_tensor, seeded
+from .tracer import Tracer
+from .traces import Run
+
+USUAL_ROWS = 1024  #: how many of the model's own rows tell what is usual
+
+
+class Anomalies:
+    """Scores rows at their embeddings, so that no draw is involved. Make and use it inside `running(model)`.
+
+    A likelihood cannot be compared between rows that lack different cells, or between units. So each cell's
+    surprise, its negative log-density, counts only by how much it exceeds that of its column in the model's own rows.
+    """
+
+    def __init__(self, tracer: Tracer):
+        self.tracer, device = tracer, first_tensor(tracer.model).device
+        size = min(tracer.capacity, USUAL_ROWS)
+        y = tracer.model.schema.typical_y(size, _central_context(tracer))
+        y = None if y is None else y.to(device)
+        with seeded(0, device):
+            drawn = (tracer.decode(size, y, sample=True) for _ in range(min(16, math.ceil(USUAL_ROWS / size))))
+            terms = torch.cat([self._terms(Batch(x, y)) for x in drawn])
+        self.usual = terms.nanmean(0).nan_to_num(0)
+        self.variance = (terms - self.usual).square().nanmean(0).nan_to_num(0).clamp(min=0.01)
+
+    def of_rows(self, batch: Batch) -> Tensor:
+        """The row's excess, in standard deviations of a usual row that has the same holes."""
+        excess = self._terms(batch) - self.usual
+        return excess.nansum(1) / (self.variance * ~excess.isnan()).sum(1).sqrt()
+
+    def of_cells(self, batch: Batch) -> Tensor:
+        """Each cell's excess in nats, and NaN for a hole."""
+        excess = (self._terms(batch) - self.usual)[:, :-1]
+        if excess.numel() != batch.x.numel():
+            raise ValueError("cells=True needs a decoder with a density for each cell, as an Independent one has")
+        return excess.reshape(batch.x.shape)
+
+    def _terms(self, batch: Batch) -> Tensor:
+        """The surprise of each cell, or of the row if it has no parts, and then that of the latents."""
+        tracer, rows = self.tracer, len(batch.x)
+        with seeded(0, batch.x.device):  # a posterior with no formula for its mean averages draws
+            z = tracer.embed(batch)
+            site = tracer.data_site_at(tracer.structure.split(z), batch)
+        distribution, value = site["fn"], site["value"]
+        if hasattr(distribution, "surprise"):
+            found = distribution.surprise(value)
+        else:
+            found = -cells_of(distribution).log_prob(value)
+        whole = found.numel() != batch.x.numel()
+        cells = Run({}, {}, tracer.structure.plates, 1, rows).by_row(site, found, event=not whole)[0]
+        cells = cells if whole else cells.masked_fill(batch.x.isnan().flatten(1), math.nan)
+        latents = -tracer.prior_density(z, batch.y) if tracer.structure.has_density else cells.new_zeros(rows)
+        return torch.cat([cells, latents[:, None].to(cells)], 1)
+
+
+def _central_context(tracer: Tracer) -> Tensor | None:
+    """The centre of the contexts in training, if a part has noted it."""
+    scalers = [part.context for part in tracer.model.parts.values() if isinstance(part, ContextPart) and part.context]
+    return scalers[0].center[None].cpu() if scalers and tracer.model.context else None

@@ -1,0 +1,81 @@
+"""The cells of a row that are missing, given those that are not.
+
+A coupled decoder finds them itself. For any other, the guide's draws are weighed (Mattei and Frellsen, 2019).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..data import Batch
+from ..distributions import Incomplete
+from ..runtime import first_tensor
+from .estimates import check_supports
+from .tracer import Tracer, data_mean
+from .traces import Run
+
+
+def estimate(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
+    """An estimate of every cell: its posterior mean, or the decoder's own best guess."""
+    if tracer.structure.coupled:
+        return _at_embedding(tracer, batch).best_guess(batch.x)
+    return _posterior_mean(tracer, batch, samples)
+
+
+def complete(tracer: Tracer, batch: Batch, samples: int, draws: int, *, holes: bool = False) -> Tensor:
+    """Copies of the rows with their NaN cells drawn, of shape `(draws, rows, ...)`.
+
+    With `holes`, a decoder that models them may draw NaN again.
+    """
+    rows, pieces = len(batch.x), []
+    latents = {} if tracer.structure.coupled else _posterior_draws(tracer, batch, samples, draws)
+    most = max(1, tracer.drawing_capacity // rows)
+    for start in range(0, draws, most):
+        copies = batch.pick(torch.arange(min(most, draws - start) * rows) % rows)
+        if tracer.structure.coupled:
+            pieces.append(_at_embedding(tracer, copies).complete(copies.x, holes))
+        else:
+            site = tracer.data_site_at(
+                {name: z[start : start + most].flatten(0, 1) for name, z in latents.items()}, copies
+            )
+            run = Run({}, {}, tracer.structure.plates, 1, len(copies.x))
+            pieces.append(run.by_row(site, site["fn"].sample(), event=True))
+    return torch.cat([piece.reshape(-1, *batch.x.shape) for piece in pieces])
+
+
+def _at_embedding(tracer: Tracer, batch: Batch) -> Incomplete:
+    return tracer.data_site_at(tracer.structure.split(tracer.embed(batch)), batch)["fn"]
+
+
+def _posterior_draws(tracer: Tracer, batch: Batch, samples: int, count: int) -> dict[str, Tensor]:
+    """`count` values of each latent site for each row, chosen among the guide's draws by their importance weights."""
+    values: dict[str, list[Tensor]] = {}
+    log_weights = []
+    for run in tracer.runs(batch, samples):
+        check_supports(tracer, run)
+        log_weights.append(run.likelihood() - run.total_kl())
+        for name, site in run.drawn().items():
+            values.setdefault(name, []).append(run.by_row(site, site["value"], event=True).to(log_weights[0].dtype))
+    running = torch.cat(log_weights).softmax(0).T.cumsum(1)
+    # Evenly spaced points, in a random order, repeat fewer draws than independent ones would.
+    places = torch.rand(len(running), count, device=running.device).argsort(1)
+    chosen = torch.searchsorted(running, (places + torch.rand_like(running[:, :1])) / count).clamp(max=samples - 1)
+    return {name: torch.cat(pieces).take_along_dim(chosen.T[..., None], 0) for name, pieces in values.items()}
+
+
+def _posterior_mean(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
+    """E[x | the observed cells], by self-normalised importance sampling."""
+    anchor = first_tensor(tracer.model)
+    mass_so_far, expected = anchor.new_full((len(batch.x), 1), -math.inf), anchor.new_zeros(())
+    for run in tracer.runs(batch, samples):
+        check_supports(tracer, run)
+        log_weights = (run.likelihood() - run.total_kl())[..., None]
+        site = run.model[tracer.data_site()]
+        means = run.by_row(site, data_mean(site), event=True)
+        # Weights that miss one by a rounding error would move a column with a large offset.
+        average = (log_weights.to(means.dtype).softmax(0) * means).sum(0)
+        mass = log_weights.logsumexp(0)
+        mass_so_far = torch.logaddexp(mass_so_far, mass)
+        expected = expected + (mass - mass_so_far).exp() * (average - expected)
+    return expected.reshape(batch.x.shape)
