@@ -28,11 +28,11 @@ from sklearn.model_selection import train_test_split
 from pyro_vae import VAE
 
 
-def trained(frame, seed):
+def trained(frame, seed, types=None):
     """A model with the defaults, and the seconds that it took to build and train."""
     pyro.set_rng_seed(seed)
     start = time.perf_counter()
-    vae = VAE.from_data(frame)
+    vae = VAE.from_data(frame, types=types)
     vae.fit(frame, progress=False)
     return vae, time.perf_counter() - start
 
@@ -44,11 +44,14 @@ def report(title, rows):
     print(f"{title}\n{means.round(3).to_string()}\n", flush=True)
 
 
+def codes(frame):
+    """The columns of a few numbers. Imputation is judged on them as categories, and both methods are told so."""
+    return {name: "category" for name in frame if frame[name].nunique() <= 12 and name not in measure.texts(frame)}
+
+
 def imputation(vae, train, test, seed):
     """Figures for test rows that lose a fifth of their cells. Neither method has seen those cells."""
-    holed = measure.with_holes(test, seed)
-    # A column of a few codes is judged as a category, so the peer is told that it is one.
-    coded = [name for name in train if train[name].nunique() <= 12 and name not in measure.texts(train)]
+    holed, coded = measure.with_holes(test, seed), codes(train)
 
     def labelled(frame):
         return frame.assign(**{name: frame[name].map(lambda v: f"{v:g}", na_action="ignore") for name in coded})
@@ -57,7 +60,7 @@ def imputation(vae, train, test, seed):
     ours = measure.imputation_errors(truth, holes, labelled(vae.impute(holed)))
     theirs = measure.imputation_errors(truth, holes, measure.miss_forest(labelled(train), holes))
     names = ("RMSE", "wrong", "MissForest RMSE", "MissForest wrong")
-    covered = measure.coverage(test, holed, vae.impute(holed, draws=19))
+    covered = measure.coverage(truth, holes, vae.impute(holed, draws=19))
     return dict(zip(names, (*ours, *theirs), strict=True)) | {"covered": covered}
 
 
@@ -73,9 +76,10 @@ def large(options):
             half, other = train_test_split(
                 whole, train_size=len(whole) // 2, test_size=len(whole) // 2, random_state=seed
             )
-            vae, _ = trained(half, seed)
+            vae, _ = trained(half, seed, codes(half))
             rows.append(row | {"closer": measure.closer_to_training(half, other, vae.sample(5000))})
             imputed.append({"table": name} | imputation(vae, half, other[:3000], seed))
+            print(pd.Series(rows[-1] | imputed[-1]).to_json(double_precision=3), file=sys.stderr)
     report("Synthetic rows", rows)
     report("Imputation, after training on a complete half", imputed)
 
@@ -119,6 +123,7 @@ def small(options):
             row |= {"seconds": took, "TVAE seconds": their_time}
             sources = {"on synthetic": ours, "on TVAE's": theirs, "on real": train}
             rows.append(row | {key: measure.usefulness(source, test, target) for key, source in sources.items()})
+            vae = trained(train, seed, codes(train))[0] if codes(train) else vae
             imputed.append({"table": name} | imputation(vae, train, test, seed))
     report("Small tables", rows)
     report("Imputation on small tables", imputed)

@@ -35,7 +35,7 @@ def _choice(x: Any, types: Mapping[Hashable, str] | None, decoder: Any, shape: A
     if types:
         raise ValueError("types is for the table decoder: leave out one of them")
     rows = open_rows(x, Schema.checked(shape or row_shape(x), 0, 0, True, None, new=True))
-    missing = any([bool(batch.x.isnan().any()) for batch in rows.batches(rows.chunk)])
+    missing = sum(int(batch.x.isnan().sum()) for batch in rows.batches(rows.chunk)) > 0
     if len(rows.schema.shape) == 1 and decoder in (None, "table"):
         return _for_table(rows.schema.shape[0], len(rows))
     return {"shape": rows.schema.shape, "decoder": "gaussian", "missing": missing}

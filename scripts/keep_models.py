@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from pyro_vae import files
+from pyro_vae import VAE, files
 
 sys.path.insert(0, "tests")
-from helpers import fit, rows, tiny
-from test_saving import outputs
+from helpers import SMALL, fit, rows, tiny
+from test_saving import frame_outputs, kept_frame, outputs
 
 MODELS = [
     ("normal", "diagonal", "bernoulli", "mlp", {"shape": (1, 3, 3)}),
@@ -28,6 +28,7 @@ MODELS = [
     ("normal", "iaf", "bernoulli", "mlp", {"context": 2, "conditioned": ("prior", "encoder", "decoder")}),
     ("mixture", "full", "poisson", "mlp", {"classes": 3, "conditioned": ("prior",)}),
     ("maf", "diagonal", "bernoulli", "mlp", {"classes": 3, "conditioned": ("prior", "decoder")}),
+    ("mixture", "diagonal", "table", "resmlp", {"missing": True}),
 ]
 
 for *parts, settings in MODELS:
@@ -47,3 +48,14 @@ for *parts, settings in MODELS:
     path.with_suffix(".json").write_text(
         json.dumps({k: None if v is None else v.tolist() for k, v in kept.items()}) + "\n"
     )
+
+
+path = Path(f"tests/saved/format-{files.FORMAT}/frames/every-kind.safetensors")
+if not path.exists():
+    torch.manual_seed(0)
+    frame = kept_frame()
+    vae = VAE.from_data(frame, decoder=("table", SMALL["table"]), net=("resmlp", SMALL["resmlp"]), latent=2)
+    fit(vae, frame, epochs=20)
+    vae.save(path)
+    kept = {key: value.tolist() for key, value in frame_outputs(vae).items()}
+    path.with_suffix(".json").write_text(json.dumps(kept) + "\n")

@@ -26,6 +26,7 @@ SMALL = {
     "flow_matching": {"width": 8, "steps": 4},
     "vamp": {"components": 5},
     "categorical": {"levels": 20},
+    "table": {"width": 8, "blocks": 1, "components": 2},
     "mlp": {"hidden": (16,)},
     "resmlp": {"width": 16, "blocks": 1},
     "conv": {"channels": 2, "width": 8},
@@ -37,6 +38,10 @@ EVERY_PART = [
     {"net": "conv", "shape": (2, 9, 17)},
     {"prior": "maf", "latent": 1},
 ]
+
+
+def suits(decoder, shape):
+    return decoder != "table" or len(shape) == 1
 
 
 def tiny(prior="normal", encoder="diagonal", decoder="bernoulli", net="resmlp", **settings):
@@ -55,7 +60,7 @@ def rows(n=40, shape=(6,), decoder="bernoulli"):
             return (real > 0).float()
         case "continuous_bernoulli":
             return real.sigmoid()
-        case "gaussian":
+        case "gaussian" | "table":
             return real
     return (real + 4).round().clamp(0, 19)
 

@@ -357,7 +357,7 @@ def test_timestamps_stay_apart(tmp_path):
     ticks = np.arange(60)
     x = np.stack([1_700_000_000_000 + ticks, ticks], 1)
     vae = tiny("vamp", decoder="gaussian", shape=(2,), missing=True)
-    fit(vae, x, epochs=300, lr=0.02)
+    fit(vae, x, epochs=300, lr=0.01)
     vae = VAE.load(vae.save(tmp_path / "model"))
     assert np.abs(vae.reconstruct(x).numpy() - x).mean() < 3
     holed = x.astype(float)
@@ -440,3 +440,24 @@ def test_a_failed_download_says_what_to_put_where(tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.datasets.MNIST, "download", offline)
     with pytest.raises(OSError, match=r"train-images-idx3-ubyte\.gz.*MNIST.raw"):
         datasets.mnist(tmp_path)
+
+
+@pytest.mark.parametrize("decoder", ["gaussian", "bernoulli", "negative_binomial"])
+def test_draws_and_anomalies_with_independent_cells(decoder):
+    """The model is trained on complete rows."""
+    x = rows(1500, (8,), decoder)
+    vae = VAE(decoder=decoder, shape=8, latent=1, missing=True)
+    fit(vae, x[:1000], epochs=25)
+    truth = x[1000:]
+    holed = truth.masked_fill(torch.rand_like(truth) < 0.3, torch.nan)
+    holes, copies = holed.isnan(), torch.stack(vae.impute(holed, draws=30))
+    assert torch.equal(copies[0][~holes], truth[~holes]) and vae.decoder(torch.zeros(1)).support.check(copies).all()
+    error = (vae.impute(holed) - truth)[holes].square().mean()
+    assert error < 0.65 * truth.var() and (copies.mean(0) - truth)[holes].square().mean() < 1.2 * error
+    if decoder == "gaussian":  # the noise has a variance of one, and the level is known to within about a fifth
+        assert copies.var(0)[holes].mean() == pytest.approx(1.2, abs=0.2)
+        assert vae.sample(500, given={0: 4.0})[:, 1].mean() == pytest.approx(3.2, abs=0.4)
+    shuffled = truth.gather(0, torch.rand_like(truth).argsort(0))
+    assert (vae.anomaly(shuffled) > vae.anomaly(truth).median()).float().mean() > 0.8
+    assert abs(vae.anomaly(holed).mean() - vae.anomaly(truth).mean()) < 0.25
+    assert torch.equal(vae.anomaly(holed, cells=True).isnan(), holes)

@@ -21,7 +21,7 @@ def run(path, **inputs):
 @pytest.mark.parametrize(
     ("part", "parts"),
     [(part, {"net": net}) for net in NETS for part in ("decoder", "encoder")]
-    + [("decoder", {"decoder": name, "classes": 3}) for name in DECODERS]
+    + [("decoder", {"decoder": name, "classes": 3}) for name in DECODERS if name != "table"]
     + [("encoder", {"encoder": name, "missing": True, "shape": (6,), "classes": 3}) for name in ENCODERS]
     + [("generator", {"prior": name}) for name in ("normal", "maf", "nsf", "flow_matching")],
     ids=str,

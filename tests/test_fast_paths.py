@@ -39,7 +39,7 @@ def test_replay_equals_the_plain_step(parts, monkeypatch):
     vae = tiny(**parts)
     x = rows(56, vae.shape, parts.get("decoder", "bernoulli"))
     x[::4, 0] = torch.nan if vae.missing else 0
-    assert make_plan(vae, x).captured
+    assert make_plan(vae, x, epochs=200).captured
     captured_and_plain(shake(vae.initialize(x), 0.05), x, monkeypatch, warmup=1.5)
 
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import zuko
-from helpers import SMALL, OwnDecoder, OwnEncoder, Student, fit, repeatably, rows, same_weights, shake, tiny
+from helpers import SMALL, OwnDecoder, OwnEncoder, Student, fit, repeatably, rows, same_weights, shake, suits, tiny
 from torch import nn
 from torch.distributions import Independent, MultivariateNormal, Normal
 
@@ -42,7 +42,7 @@ def test_every_prior_with_every_encoder(prior, encoder, tmp_path):
 
 @pytest.mark.parametrize("shape", [(3, 9, 5), (4, 7)])
 @pytest.mark.parametrize("net", list(NETS))
-@pytest.mark.parametrize("decoder", list(DECODERS))
+@pytest.mark.parametrize("decoder", [name for name in DECODERS if suits(name, (3, 9, 5))])
 def test_every_decoder_with_every_net(decoder, net, shape, tmp_path):
     exercise(tiny(decoder=decoder, net=net, shape=shape), rows(12, shape, decoder), tmp_path)
 

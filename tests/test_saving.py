@@ -10,6 +10,7 @@ import torch
 from helpers import repeatably, rows, same_weights, shake, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_tables import every_kind, people
 
 from pyro_vae import VAE, files, registry
 
@@ -36,6 +37,31 @@ def test_models_of_earlier_releases_open_whole(path):
     x, y, z = (None if kept[key] is None else torch.tensor(kept[key]) for key in "xyz")
     for key, found in outputs(VAE.load(path).eval(), x, y, z).items():
         torch.testing.assert_close(found, torch.tensor(kept[key]).to(found), atol=1e-4, rtol=1e-4)
+
+
+def kept_frame():
+    return (
+        people(200)[["total", "state", "zip", "wage", "bonus", "height"]]
+        .reset_index(drop=True)
+        .join(every_kind(200)[["grade", "day", "iso", "maybe"]])
+    )
+
+
+def frame_outputs(vae):
+    rows, z = kept_frame()[:12], torch.ones(12, vae.latent)
+    with torch.no_grad():
+        log_prob = vae.eval().decoder(z).log_prob(vae.schema.to_tensor(rows))
+    return {"decoder": log_prob, "embed": vae.embed(rows), "impute": vae.schema.to_tensor(vae.impute(rows))}
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("saved/*/frames/*.safetensors")), ids=lambda path: path.stem
+)
+def test_tables_of_earlier_releases_open_whole(path):
+    vae, kept = VAE.load(path), json.loads(path.with_suffix(".json").read_text())
+    assert vae.sample(5).dtypes.equals(kept_frame().dtypes)
+    for key, found in frame_outputs(vae).items():
+        torch.testing.assert_close(found, torch.tensor(kept[key]).to(found), atol=1e-3, rtol=1e-4)
 
 
 def test_every_built_in_part_has_a_kept_model():

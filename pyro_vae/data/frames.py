@@ -196,7 +196,7 @@ def _to_categorical(cells: Cells, described: dict[str, Any]) -> Any:
 
 
 def fill(column: Any, cells: Cells) -> Any:
-    """The column with its holes taken from `cells`. Its other values stay exactly as they are, and so does its dtype."""
+    """The column with its holes taken from `cells`. Its dtype and its other values stay exactly as they are."""
     series, holes = _series(column), cells_of(column).holes()
     library = series.implementation.name.lower()
     if series.dtype.is_integer():

@@ -20,10 +20,12 @@ MAX_LEVELS = 50_000
 _NUMBER = re.compile(
     r"""[='"(]*[-+−]?\s*(?:[$€£¥]|[A-Z]{3}\s)?\s*[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\s*(?:[%$€£¥]|\s[A-Z]{3})?[-)"]*"""
 )
+_MEASURE = re.compile(r"[-+]?[\d.,]+\s*([^\d\s]{1,6})")
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
-    rf"\d{{1,4}}([-/.])\d\d?\1\d{{2,4}}\b|\d{{4}}([-/.])\d\d?\2\d\b|\d\d?[-. ]+{_MONTH}[-., ]+\d\d|{_MONTH} \d\d?, \d\d",
-    re.I,
+    rf"\d{{1,4}}([-/.])\d\d?\1\d{{2,4}}\b|\d{{4}}([-/.])\d\d?\2\d\b"
+    rf"|\d\d?[-. ]+{_MONTH}[-., ]+\d\d|{_MONTH} \d\d?, \d\d",
+    re.IGNORECASE,
 )
 _ID = re.compile(r"(?i:(^|[\W_])(id|index|key|uuid)$|^unnamed)|[a-z](Id|ID)$")
 
@@ -91,7 +93,7 @@ def _kind_of_labels(column: Column, counts: Counter) -> str:
     rows, texts = counts.total(), {label: str(plain(label)).strip() for label in counts}
     if all(map(ISO_TIME.fullmatch, texts.values())):
         return "datetime"
-    keep = f"If these are labels, pass types={{{column.name!r}: 'category'}}"
+    keep = f"If the labels are right as they are, pass types={{{column.name!r}: 'category'}}"
     dates = [label for label, text in texts.items() if _DATE.match(text)]
     if sum(counts[label] for label in dates) > rows / 2:
         odd = next(label for label in counts if not ISO_TIME.fullmatch(texts[label]))
@@ -111,6 +113,16 @@ def _kind_of_labels(column: Column, counts: Counter) -> str:
             f"holds numbers as text, such as {odd_ones[0]!r}: parse them, as by pandas.read_csv with na_values, "
             f"decimal and thousands. {keep}"
         )
+    units = {found and found[1] for found in map(_MEASURE.fullmatch, texts.values())}
+    if len(counts) > 20 and len(units) == 1 and None not in units:
+        raise column.error(f"holds numbers with a unit, such as {next(iter(counts))!r}: take the unit off. {keep}")
+    last = list(counts)[-1]
+    if (
+        counts[last] == 1
+        and rows >= 10
+        and texts[last].casefold().rstrip(":") in ("total", "totals", "sum", "grand total")
+    ):
+        raise column.error(f"has one {last!r}, so that row seems to add up the others: drop it. {keep}")
     single = sum(count == 1 for count in counts.values()) / rows
     wordy = np.mean([len(text.split()) for text in texts.values()]) > 5
     if (single > 0.9 and rows >= 10) or (single > (0.3 if wordy else 0.75) and rows >= 100):
@@ -119,12 +131,10 @@ def _kind_of_labels(column: Column, counts: Counter) -> str:
         )
     spellings: dict[str, Any] = {}
     for label, text in texts.items():
-        text = " ".join(unicodedata.normalize("NFKC", text).split())
+        text = " ".join(unicodedata.normalize("NFKC", text).split()).strip(".*_`\0")
         first = spellings.setdefault(text.casefold() if len(text) > 2 else text, label)  # "m" and "M" may well differ
         if first is not label:
-            raise column.error(
-                f"holds both {first!r} and {label!r}: spell them alike. If they differ, pass types={{{column.name!r}: 'category'}}"
-            )
+            raise column.error(f"holds both {first!r} and {label!r}: spell them alike. {keep}")
     return "category"
 
 

@@ -40,10 +40,8 @@ class Table(Layout):
             raise ValueError(f"each of types must be one of {', '.join(TYPES)}, not {odd[0]!r}")
         if not given or not len(given[0][1]):
             raise ValueError("the data has no rows" if given else "the data has no columns")
-        if len(given) == 1 and any(mark in str(given[0][0]) for mark in ";\t|") and not types:
-            raise ValueError(
-                f"the only column is {given[0][0]!r}, which seems to be several: read the file with its sep"
-            )
+        if len(given) == 1 and any(mark in str(given[0][0]) for mark in ";\t|`") and not types:
+            raise ValueError(f"the only column is {given[0][0]!r}, so the file seems misread: check its sep and header")
         columns = []
         for name, column in given:
             kind = wanted.get(str(name))

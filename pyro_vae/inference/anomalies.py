@@ -12,7 +12,7 @@ from ..runtime import first_tensor, seeded
 from .tracer import Tracer
 from .traces import Run
 
-USUAL_ROWS = 1024  #: how many of the model's own rows tell what is usual
+USUAL_ROWS = 2048  #: how many of the model's own rows tell what is usual
 
 
 class Anomalies:
@@ -23,24 +23,38 @@ class Anomalies:
     """
 
     def __init__(self, tracer: Tracer):
-        self.tracer, device = tracer, first_tensor(tracer.model).device
-        size = min(tracer.capacity, USUAL_ROWS)
-        y = tracer.model.schema.typical_y(size, _central_context(tracer))
+        self.tracer, model = tracer, tracer.model
+        device, size = first_tensor(model).device, min(tracer.capacity, USUAL_ROWS)
+        y = model.schema.typical_y(size, _central_context(tracer))
         y = None if y is None else y.to(device)
         with seeded(0, device):
-            drawn = (tracer.decode(size, y, sample=True) for _ in range(min(16, math.ceil(USUAL_ROWS / size))))
-            terms = torch.cat([self._terms(Batch(x, y)) for x in drawn])
-        self.usual = terms.nanmean(0).nan_to_num(0)
-        self.variance = (terms - self.usual).square().nanmean(0).nan_to_num(0).clamp(min=0.01)
+            drawn = [tracer.decode(size, y, sample=True) for _ in range(min(16, math.ceil(USUAL_ROWS / size)))]
+            if model.missing:  # a cell is harder to foresee without its neighbours, so every other row loses some
+                share = torch.rand(size, *[1] * len(model.shape), device=device) * 0.7
+                share[::2] = 0
+                drawn = [x.masked_fill(torch.rand_like(x) < share, math.nan) for x in drawn]
+        terms = torch.cat([self._terms(Batch(x, y)) for x in drawn])
+        # Each term's usual value is a ridge regression on what the row lacks.
+        lacks, present = _lacks(torch.cat(drawn)).to(terms), (~terms.isnan()).to(terms)
+        gram = (present.T @ (lacks[:, :, None] * lacks[:, None]).flatten(1)).unflatten(1, (lacks.shape[1], -1))
+        centre = terms.nanmean(0).nan_to_num(0)
+        self.usual = torch.linalg.solve(
+            gram + torch.eye(lacks.shape[1]).to(gram), (terms - centre).nan_to_num(0).T @ lacks
+        )
+        self.usual[:, 0] += centre
+        self.variance = (terms - lacks @ self.usual.T).square().nanmean(0).nan_to_num(0).clamp(min=0.01)
+
+    def _excess(self, batch: Batch) -> Tensor:
+        return self._terms(batch) - _lacks(batch.x).to(self.usual) @ self.usual.T
 
     def of_rows(self, batch: Batch) -> Tensor:
         """The row's excess, in standard deviations of a usual row that has the same holes."""
-        excess = self._terms(batch) - self.usual
+        excess = self._excess(batch)
         return excess.nansum(1) / (self.variance * ~excess.isnan()).sum(1).sqrt()
 
     def of_cells(self, batch: Batch) -> Tensor:
         """Each cell's excess in nats, and NaN for a hole."""
-        excess = (self._terms(batch) - self.usual)[:, :-1]
+        excess = self._excess(batch)[:, :-1]
         if excess.numel() != batch.x.numel():
             raise ValueError("cells=True needs a decoder with a density for each cell, as an Independent one has")
         return excess.reshape(batch.x.shape)
@@ -61,6 +75,13 @@ class Anomalies:
         cells = cells if whole else cells.masked_fill(batch.x.isnan().flatten(1), math.nan)
         latents = -tracer.prior_density(z, batch.y) if tracer.structure.has_density else cells.new_zeros(rows)
         return torch.cat([cells, latents[:, None].to(cells)], 1)
+
+
+def _lacks(x: Tensor) -> Tensor:
+    """For each row: a one, the share of its cells that are missing and its square and, if they are few, which."""
+    holes = x.isnan().flatten(1).float()
+    share = holes.mean(1, keepdim=True)
+    return torch.cat([torch.ones_like(share), share, share**2, holes[:, : 64 * (holes.shape[1] <= 64)]], 1)
 
 
 def _central_context(tracer: Tracer) -> Tensor | None:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data import Schema
+from ..data.table import Table
 from ..inference import verbs
 from ..inference.tracer import Tracer
 from ..model import Model
@@ -79,6 +81,8 @@ def marginals(vae: Model, data: Any) -> Picture:
         both = np.concatenate(sides)
         both = both if len(both) else np.zeros(1)  # a column without values
         low, high = np.quantile(both, [0.005, 0.995], method="nearest")
+        levels = vae.schema.categories[column] if vae.schema.categories else 0
+        low, high = (0, levels - 1) if levels else (low, high)
         counted = high - low <= 30 and (both % 1 == 0).all()
         edges = np.arange(low - 0.5, high + 1) if counted else np.histogram_bin_edges(both, 24, (low, high))
         for values, label in zip(sides, ("real", "generated"), strict=True):
@@ -92,8 +96,22 @@ def marginals(vae: Model, data: Any) -> Picture:
                 color="C0" if label == "real" else "C1",
             )
         axes.set_yticks([])
+        _name_ticks(axes, vae.schema, column)
     figure.legend(*panels[0][1].get_legend_handles_labels(), loc="lower center", ncols=2, frameon=False)
     return Picture(figure=figure)
+
+
+def _name_ticks(axes: Any, schema: Schema, position: int) -> None:
+    """Mark the horizontal axis with a table's own labels or dates, in place of the model's numbers."""
+    column = schema.layout.modelled[position] if isinstance(schema.layout, Table) else None
+    if column is None or column.kind not in ("category", "datetime"):
+        return
+    low, high = axes.get_xlim()
+    ticks = np.linspace(0, len(column.levels) - 1, min(len(column.levels), 8)).round()
+    ticks = ticks if column.levels else low + (high - low) * np.array([0.2, 0.8])
+    shown = 19 if high - low < 3 * 86400 and not column.levels else 10
+    labels = [str(value)[:shown] for value in column.decode(ticks).values]
+    axes.set_xticks(ticks, labels, parse_math=False, rotation=25 if len(ticks) > 3 else 0, fontsize=6)
 
 
 def agreement(x: Tensor, decoded: Tensor, names: list[Hashable] | None) -> Picture:

@@ -187,7 +187,7 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     ours = request.optimizer is None
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
-        warmup = min(epochs / 3, advice["warmup"]) if ours and not (request.only or callable(request.beta)) else 0
+        warmup = min(epochs / 3, 10) if ours and not (request.only or callable(request.beta)) else 0
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
         "schedule": "given"
@@ -212,7 +212,7 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         draws=draws,
         beta=_recorded("beta", request.beta),
         warmup=float(warmup),
-        patience=int(request.patience) if request.patience else max(10, epochs // 5) if stops else None,
+        patience=int(request.patience) if request.patience else max(advice["patience"], epochs // 5) if stops else None,
         only=request.only,
         precision=request.precision,
         free_bits=float(request.free_bits),
@@ -228,7 +228,7 @@ def _advice(model: Model, rows: int) -> dict[str, Any]:
         "steps": 3000 if small else 9400,
         "batch_size": 64 if small else 256,
         "lr": None,
-        "warmup": 10,
+        "patience": 10,
         "weight_decay": 0.1,
     }
     return usual | getattr(model.decoder, "training_defaults", lambda _: {})(rows)

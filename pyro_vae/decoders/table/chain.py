@@ -16,7 +16,7 @@ from .measuring import SPIKES
 
 
 class Chain(Net):
-    """Each cell sends a vector. A column adds up those that it sees, and a network of its own turns the sum into outputs.
+    """Each cell sends a vector. A column adds up those that it sees, and a small network of its own reads the sum.
 
     A sum has no order, so any column can be predicted from any others (Uria, Murray and Larochelle, 2014).
     """

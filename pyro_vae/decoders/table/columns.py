@@ -9,7 +9,8 @@ from torch import Tensor
 from ...limits import reserve
 from ...parts.scaling import soften
 from ...registry import BuiltIn
-from .measuring import KNOTS, SPIKES, TIES, find_grid, find_knots, find_spikes, find_ties
+from .measuring import KNOTS, SPIKES, find_grid, find_knots, find_spikes
+from .ties import TIES, Ties, find_ties
 
 RAMPS = 12  #: a number's normal score also reaches the network as this many ramps, side by side
 FEATURES = SPIKES + RAMPS + 4
@@ -50,19 +51,19 @@ class Columns(BuiltIn):
     spikes_bits: Tensor
     edges_bits: Tensor
     scores_bits: Tensor
-    ties_bits: Tensor
 
     def __init__(self, levels: tuple[int, ...], tied: bool):
         super().__init__()
         self.levels, self.tied = levels, tied
-        reserve(len(levels) * (2 * KNOTS + tied * TIES * len(levels)))
+        self.keys = max(256, *levels)
+        reserve(len(levels) * 2 * (KNOTS + tied * (len(levels) + self.keys)))
         for name, array in self._measure(np.empty((0, len(levels))))[0].items():
             self.register_buffer(name + "_bits", torch.from_numpy(array).view(torch.int64))
         self._note_facts()
         self.register_load_state_dict_post_hook(Columns._note_facts)
 
     def initialize(self, x: Tensor) -> Tensor:
-        """Measure the columns. Returns the share of the values on each spike, and then that of the others."""
+        """Measure the columns. Returns the odds of each spike, of each tie, and of any other value."""
         arrays, shares = self._measure(x.cpu().double().numpy())
         for name, array in arrays.items():
             self.get_buffer(name + "_bits").copy_(torch.from_numpy(array).view(torch.int64))
@@ -76,6 +77,7 @@ class Columns(BuiltIn):
         shares, ordinary = np.zeros((count, SPIKES + 1)), np.zeros(x.shape, bool)
         for j, (column, levels) in enumerate(zip(x.T, self.levels, strict=True)):
             seen = column[~np.isnan(column)]
+            counts: np.ndarray
             values, counts = np.unique(seen, return_counts=True)
             if levels:
                 values, counts = (
@@ -93,21 +95,27 @@ class Columns(BuiltIn):
             edges[j, : len(knots[0])], scores[j, : len(knots[0])] = knots
             spikes[j, : len(chosen)] = values[chosen]
             shares[j, : len(chosen)] = counts[chosen] / counts.sum()
-            shares[j, -1] = 0 if levels else max(1 - shares[j].sum(), 0.01 / counts.sum())
+            shares[j, -1] = levels > SPIKES if levels else max(1 - shares[j].sum(), 0.01 / counts.sum())
             low, centre, high = np.quantile(values, [0.1, 0.5, 0.9])
             ordinary[:, j] = not levels and ~np.isnan(column) & ~np.isin(column, values[chosen])
             spread = max((high - low) / 2.5, grid.step)
             facts[:, j] = (*grid, values[0], values[-1], centre, spread, levels, 0 < len(seen) < len(column))
+        odds = np.zeros((count, TIES))
         arrays = {"facts": facts, "spikes": spikes, "edges": edges, "scores": scores}
         if self.tied:
-            arrays["ties"] = find_ties(np.where(facts[-2] > 0, np.nan, x), facts[1], ordinary)
-        return arrays, shares
+            ties, odds = find_ties(x, np.equal(self.levels, 0), Facts(*facts).step, ordinary, self.keys)  # type: ignore[arg-type]
+            arrays |= ties._asdict()
+        return arrays, np.concatenate([shares[:, :-1], odds, shares[:, -1:]], 1)
 
-    def _note_facts(self, _: object = None) -> None:
+    def _note_facts(self, _incompatible: object = None) -> None:
         """What is known in Python spares other tables its arithmetic."""
         facts = self.facts()
         self.has_holes = bool(facts.has_holes.any())
-        self.has_tie = self.ties_bits.flatten(1).any(1).tolist() if self.tied else []
+        self.has_tie: list[bool] = []
+        self.order: list[int] = []  # of drawing
+        if self.tied:
+            formulas, source, *_, turn = self.ties()
+            self.has_tie, self.order = (formulas.flatten(1).any(1) | (source >= 0)).tolist(), turn.argsort().tolist()
         self.needs_float64 = bool((torch.maximum(facts.low.abs(), facts.high.abs()) > 2**22 * facts.step).any())
 
     def misfits(self, x: Tensor) -> list[int]:
@@ -166,21 +174,33 @@ class Columns(BuiltIn):
     def _line(self, columns: slice) -> tuple[Tensor, Tensor]:
         return self.edges_bits.view(torch.float64)[columns], self.scores_bits.view(torch.float64)[columns]
 
+    def ties(self, columns: slice = EVERY) -> list[Tensor]:
+        """The fields of `Ties`."""
+        return [self.get_buffer(name + "_bits").view(torch.float64)[columns] for name in Ties._fields]
+
     def tied_values(self, x: Tensor, visible: Tensor, columns: slice = EVERY) -> tuple[Tensor, Tensor]:
-        """What each formula of these columns gives, and whether it may be used.
+        """What each tie of these columns gives, and whether it may be used.
 
         Args:
             x: Whole rows, without NaN.
             visible: For each of these columns, the values that it may read.
             columns: Which columns.
         """
-        formulas, facts = self.ties_bits.view(torch.float64)[columns], self.facts(columns)
+        (formulas, source, keys, entries, _), facts = self.ties(columns), self.facts(columns)
         weights, offsets = formulas[..., :-1], formulas[..., -1]
         values = self.snap(torch.einsum("...i,jti->...tj", x, weights) + offsets.T, columns)
         lacking = torch.einsum("...ji,jti->...tj", (~visible).float(), (weights != 0).float())
         # A formula may leave the range of the training rows, but not their sign.
         signed = ((values >= 0) | (facts.low < 0)) & ((values <= 0) | (facts.high > 0))
         usable = (lacking == 0) & (weights != 0).any(-1).T & signed
+
+        by = source.clamp(min=0).long()
+        key, slack = x.index_select(-1, by).reshape(-1, len(by)).T, self.facts().step[by, None] / 2
+        place = torch.searchsorted(keys, (key - slack).contiguous()).clamp(max=keys.shape[1] - 1)
+        listed = ((keys.gather(1, place) - key).abs() < slack).T.reshape(*x.shape[:-1], 1, -1)
+        entry = self.snap(entries.gather(1, place).T.reshape(listed.shape), columns)
+        seen = visible.gather(-1, by[:, None].expand(*visible.shape[:-1], 1)).transpose(-1, -2)
+        values, usable = torch.cat([values, entry], -2), torch.cat([usable, listed & seen], -2)
         return values.transpose(-1, -2), usable.transpose(-1, -2)
 
 

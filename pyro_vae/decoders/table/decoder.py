@@ -54,11 +54,12 @@ class Table(NetworkPart):
         return {"width": 64 if count <= 64 else 32, "chained": count <= 256}
 
     def training_defaults(self, rows: int) -> dict[str, Any]:
-        """A short run at a high rate. The fewer the steps, the more each must hold the weights back."""
+        """A short run at a high rate, which pays off only at its end. The fewer the steps, the more each decays."""
         batch_size = 64 if rows < 2000 else 128 if rows < 10_000 else 256
         epochs = 30 * max(1, rows / 2000) ** 0.4
-        steps = min(max(round(epochs * math.ceil(rows / batch_size)), 150), 6000)
-        return {"steps": steps, "batch_size": batch_size, "lr": 0.01, "warmup": 3, "weight_decay": min(2, 500 / steps)}
+        steps = min(max(round(epochs * math.ceil(rows / batch_size)), 180), 6000)
+        rate, decay = 0.015 if rows < 2000 else 0.01, min(1, 500 / steps)
+        return {"steps": steps, "batch_size": batch_size, "lr": rate, "weight_decay": decay, "patience": 1000}
 
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
         super().initialize(x, y)

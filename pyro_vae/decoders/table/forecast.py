@@ -8,21 +8,22 @@ from torch import Tensor
 
 from ...distributions import bound
 from .columns import Cells, Columns
-from .measuring import SPIKES, TIES
+from .measuring import SPIKES
+from .ties import TIES
 
 NEVER = -1e4  #: the logit of a choice that a cell does not have
 NEW_LEVEL = -25.0  #: the log-probability of a category that training never saw
 
 
 def sizes(components: int) -> list[int]:
-    """How a column's outputs divide: into a hole's logit, the choices' logits, and the components' places and widths."""
+    """How a column's outputs divide: a hole's logit, the choices' logits, the components' places and their widths."""
     return [1, SPIKES + TIES + components, components, components]
 
 
 class Forecast:
-    """A cell is a hole or else one of: a spike, what a formula gives, or a draw from a logistic in normal scores.
+    """A cell is a hole or else one of: a spike, what a tie gives, or a draw from a logistic in normal scores.
 
-    A column with many levels has only `level_logits`. Every tensor has the columns and then one more axis.
+    A column with many levels has `level_logits` in place of the logistics.
 
     Args:
         table: The facts of all columns.
@@ -57,16 +58,16 @@ class Forecast:
         start, length = (cells.start[..., None] - self.loc) * sharpness, cells.length[..., None] * sharpness
         # σ(b) − σ(a) = σ(b) σ(−a) (1 − exp(a − b)), which stays exact for a narrow cell and in the tails.
         smooth = _log_sigmoid(start + length) + _log_sigmoid(-start) + _log_one_minus_exp(length)
+        for place, logits in self.level_logits.items():
+            level = cells.value[..., place].clamp(0, logits.shape[-1] - 1).long().expand(logits.shape[:-1])
+            chosen = logits.log_softmax(-1).gather(-1, level[..., None])[..., None]
+            smooth = smooth.slice_scatter(chosen.expand(*smooth.shape[:-2], 1, self.components), -2, place, place + 1)
         exact = F.pad(cells.spike, (0, TIES))
         if self.tied is not None:
             hit = (cells.value[..., None] - self.tied).abs() < cells.reach[:, None]
             exact = exact | F.pad(hit, (SPIKES, 0))
         exact = (~exact * NEVER).to(smooth.dtype).expand(*smooth.shape[:-1], -1)
         mass = _log_sum_exp(self.log_weights + torch.cat([exact, smooth], -1))
-        for place, logits in self.level_logits.items():
-            level = cells.value[..., place].clamp(0, logits.shape[-1] - 1).long().expand(logits.shape[:-1])
-            chosen = logits.log_softmax(-1).gather(-1, level[..., None])
-            mass = mass.slice_scatter(chosen.expand(*mass.shape[:-1], 1), -1, place, place + 1)
         is_new = (self.facts.levels > 0) & ((cells.value >= self.facts.levels) | (cells.value < 0))
         return mass.masked_fill(is_new, NEW_LEVEL)
 
@@ -81,11 +82,11 @@ class Forecast:
         component = (choice - SPIKES - TIES).clamp(min=0)
         loc, log_scale, low, high = (t.gather(-1, component) for t in (self.loc, self.log_scale, low, high))
         score = loc + log_scale.exp() * low.lerp(high, torch.rand_like(low)).logit(1e-7)
-        value = self.table.from_scores(score.squeeze(-1), self.columns)
-        exact = self._exact_values().expand(*choice.shape[:-1], -1).gather(-1, choice.clamp(max=SPIKES + TIES - 1))
-        value = torch.where(choice[..., 0] < SPIKES + TIES, exact[..., 0], self.table.snap(value, self.columns))
+        value = self.table.snap(self.table.from_scores(score.squeeze(-1), self.columns), self.columns)
         for place, logits in self.level_logits.items():
             value[..., place] = _choose(logits.softmax(-1))[..., 0]
+        exact = self._exact_values().expand(*choice.shape[:-1], -1).gather(-1, choice.clamp(max=SPIKES + TIES - 1))
+        value = torch.where(choice[..., 0] < SPIKES + TIES, exact[..., 0], value)
         if holes and self.table.has_holes:
             is_hole = (torch.rand_like(self.hole) < self.hole.sigmoid()) & (self.facts.has_holes > 0)
             value = value.masked_fill(is_hole, math.nan)
@@ -105,6 +106,10 @@ class Forecast:
         guess = torch.where(self.facts.levels > 0, weights[..., :SPIKES].argmax(-1), mean)
         for place, logits in self.level_logits.items():
             guess[..., place] = logits.argmax(-1)
+        if self.tied is not None:  # a category has no other tie than its lookup, which is the last
+            guess = torch.where(
+                (self.facts.levels > 0) & (weights[..., SPIKES + TIES - 1] > 0.5), self.tied[..., -1], guess
+            )
         return guess
 
     def _exact_values(self) -> Tensor:
@@ -121,7 +126,8 @@ class Forecast:
         )
         sharpness = (-self.log_scale).exp()
         low, high = (((end[:, None] - self.loc) * sharpness).sigmoid() for end in ends.to(self.loc.dtype))
-        return self.log_weights.exp() * F.pad((high - low).clamp(min=1e-12), (SPIKES + TIES, 0), value=1), low, high
+        inside = (high - low).clamp(min=1e-12).masked_fill(facts.levels[:, None] > 0, 1)
+        return self.log_weights.exp() * F.pad(inside, (SPIKES + TIES, 0), value=1), low, high
 
 
 def _choose(weights: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
-"""What the training rows say about each column: its grid, its spikes, its shape, and its exact ties with others."""
+"""What the training rows say about each column: its grid, its spikes and its shape."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 
 SPIKES = 16  #: the most values of a column that have a probability of their own
 KNOTS = 256  #: the most corners of the line from a column's values to normal scores
-TIES = 3  #: the most formulas by which a column can follow from others
 
 
 class Grid(NamedTuple):
@@ -67,7 +65,7 @@ def find_knots(values: np.ndarray, counts: np.ndarray, step: float) -> tuple[np.
     # Even in probability and then in the normal score, so that the tails are followed too.
     tails = torch.special.ndtr(torch.linspace(-4, -2, 6)).numpy()
     tails = tails[(tails * total >= 4) & (tails < 0.7 / pieces)]
-    levels = np.concatenate([np.arange(pieces) / pieces, tails, 1 - tails, [1]])
+    levels = np.concatenate([np.arange(pieces) / pieces, tails, 1 - tails])
     starts = np.searchsorted(below, levels * total, side="right") - 1
     # A common value gets a piece of the line to itself.
     common = np.argsort(-counts, kind="stable")[: KNOTS // 3]
@@ -82,73 +80,3 @@ def find_knots(values: np.ndarray, counts: np.ndarray, step: float) -> tuple[np.
     edges, ranks = edges[apart], ranks[apart]
     ranks = ranks + 0.25 * np.arange(len(ranks))  # so that no gap is impossible
     return edges, torch.special.ndtri(torch.from_numpy((ranks + 0.5) / (ranks[-1] + 1))).numpy()
-
-
-def find_ties(x: np.ndarray, steps: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
-    """Linear formulas that give a column exactly, in many rows: a copy, a change of units, a total.
-
-    Args:
-        x: Rows, with NaN in every cell that is no number.
-        steps: Each column's step.
-        ordinary: Which cells hold a number that is no spike. Two zeros are equal by chance.
-
-    Returns:
-        For each column and formula, the weight of each column and then a constant. An unused one is all zero.
-    """
-    x, ordinary, width = x[:4096], ordinary[:4096], x.shape[1]
-    numbers = np.flatnonzero(ordinary.sum(0) >= 8)
-    equations = []  # each is zero where it holds
-    for position, j in enumerate(numbers):
-        earlier = numbers[:position]
-        equal = ((x[:, earlier] == x[:, [j]]) & ordinary[:, [j]]).sum(0)
-        by_chance = ((x[1:, earlier] == x[:-1, [j]]) & ordinary[:-1, [j]]).sum(0)
-        for i in earlier[equal > 4 * by_chance + 4 + len(x) / 500]:
-            equations.append(np.eye(width + 1)[j] - np.eye(width + 1)[i])
-        if len(earlier) and (equation := _fit_equation(x, j, earlier, steps[j])) is not None:
-            equations.append(equation)
-
-    found = defaultdict(dict)  # type: dict[int, dict[bytes, tuple[int, np.ndarray]]]
-    for equation in equations:
-        members = np.flatnonzero(equation[:-1])
-        residual = abs(x[:, members] @ equation[members] + equation[-1])
-        for j in members:
-            hits = ((residual <= abs(equation[j]) * steps[j] / 2) & ordinary[:, j]).sum()
-            formula = np.where(np.arange(width + 1) == j, 0, -equation / equation[j]) + 0.0
-            found[j][formula.tobytes()] = hits, formula
-    formulas = np.zeros((width, TIES, width + 1))
-    for j, own in found.items():
-        # Formulas from earlier columns come first, since a row is drawn from left to right.
-        ranked = sorted(own.values(), key=lambda pair: (pair[1][j:-1].any(), -pair[0]))
-        for slot, (_, formula) in enumerate(ranked[:TIES]):
-            formulas[j, slot] = formula
-    return formulas
-
-
-def _fit_equation(x: np.ndarray, j: int, inputs: np.ndarray, step: float) -> np.ndarray | None:
-    """The equation that gives column `j` from a few of the `inputs` in most rows, if there is one."""
-    chosen: list[int] = []
-    residual = x[:, j] - np.nanmean(x[:, j])
-    centred = np.nan_to_num(x[:, inputs] - np.nanmean(x[:, inputs], 0))
-    for _ in range(min(len(inputs), 12)):  # add the column that explains most of what is left
-        gain = (np.nan_to_num(residual) @ centred) ** 2 / (centred**2).sum(0).clip(min=1e-300)
-        chosen.append(int(gain.argmax()))
-        direction = centred[:, chosen[-1]] / max(np.linalg.norm(centred[:, chosen[-1]]), 1e-300)
-        centred = centred - np.outer(direction, direction @ centred)
-        centred[:, chosen] = 0
-        block = x[:, [*inputs[chosen], j]]
-        rows = ~np.isnan(block).any(1)
-        if rows.sum() < 4 * block.shape[1]:
-            return None
-        mean, spread = block[rows].mean(0), block[rows].std(0).clip(min=1e-300)
-        scaled = (block - mean) / spread
-        weights = np.linalg.lstsq(scaled[rows, :-1], scaled[rows, -1], rcond=None)[0]
-        residual = (scaled[:, -1] - scaled[:, :-1] @ weights) * spread[-1]
-        if spread[-1] > 3 * step and (abs(residual[rows]) <= step / 2).mean() > 0.9:
-            weights = np.where(abs(weights) * spread[-1] < step / 100, 0, weights) * spread[-1] / spread[:-1]
-            weights = np.where(abs(weights - weights.round()) * spread[:-1] < step / 100, weights.round(), weights)
-            equation = np.zeros(x.shape[1] + 1)
-            equation[inputs[chosen]], equation[j] = -weights, 1
-            offset = np.median(block[rows] @ np.append(weights, -1))
-            equation[-1] = offset if abs(offset) > step / 100 else 0
-            return equation
-    return None

@@ -8,7 +8,6 @@ from ...runtime import uses_bf16
 from .chain import Chain
 from .columns import EVERY, Cells, Columns
 from .forecast import NEVER, Forecast, sizes
-from .measuring import SPIKES, TIES
 
 
 class Predictor(BuiltIn):
@@ -36,9 +35,8 @@ class Predictor(BuiltIn):
         shares = self.columns.initialize(x)
         hole, logits, loc, log_scale = self.baseline.split(sizes(self.components), -1)
         hole.copy_(((x.isnan().sum(0) + 0.5) / (len(x) + 1)).logit()[:, None])
-        ties = self.columns.ties_bits.any(-1).cpu() * 0.1 if self.chained else torch.zeros(len(shares), TIES)
-        smooth = shares[:, SPIKES:].expand(-1, self.components) / self.components
-        logits.copy_(torch.cat([shares[:, :SPIKES], ties, smooth], 1).log().clamp(min=NEVER))
+        smooth = shares[:, -1:].expand(-1, self.components) / self.components
+        logits.copy_(torch.cat([shares[:, :-1], smooth], 1).log().clamp(min=NEVER))
         # Together the components come close to the standard normal.
         loc.copy_(0.85 * torch.special.ndtri((torch.arange(self.components) + 0.5) / self.components))
         log_scale.fill_(-1.05)

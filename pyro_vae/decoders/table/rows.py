@@ -14,7 +14,7 @@ from .forecast import Forecast
 from .predictor import Predictor
 
 FROM_Z_ALONE = 0.2  #: in training, the share of the rows whose columns see only z
-FROM_ANY_OTHERS = 0.3  #: and the share in which each sees a random set of the others
+FROM_ANY_OTHERS = 0.36  #: and the share in which each sees a random set of the others
 Z_GAIN = 4.0  #: z learns this many times more from the first kind, so that it holds what a plain VAE's would
 BLUR = 0.25  #: how near, in spreads, is as usual. By its exact density every value would be odd that is no spike
 
@@ -26,7 +26,7 @@ class Rows(Incomplete, dist.TorchDistribution):
 
     | a column sees | for |
     |---|---|
-    | z and the columns to its left | the likelihood, and draws |
+    | z and the columns before it | the likelihood, and draws |
     | z alone | the mean. Without such rows z would have nothing to do |
     | any other columns, and not z | missing cells, and odd ones |
 
@@ -54,17 +54,24 @@ class Rows(Incomplete, dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         table, from_z, visible = self.predictor.columns, self.from_z, None
+        if not self.predictor.chained:  # otherwise what the cells hear gives it their leading axes
+            from_z = from_z.expand(*torch.broadcast_shapes(self.batch_shape, value.shape[:-1]), -1)
         cells = table.read(value, from_z.dtype)
         known = cells.present | (table.facts().has_holes > 0)
         known = known if self.left_out is None else known & ~self.left_out
         if self.predictor.chained:
-            order = torch.arange(value.shape[-1], device=value.device)
-            visible = (order < order[:, None]) & known[..., None, :]
+            turn = table.ties()[-1]
+            visible = (turn < turn[:, None]) & known[..., None, :]
         if visible is not None and self.predictor.training and uses_dropout.get():
             lot, hidden = torch.rand(2, *value.shape[:-1], 1, device=value.device)
             alone, among = lot > 1 - FROM_Z_ALONE, lot < FROM_ANY_OTHERS
-            others = known & cells.present & (torch.rand_like(value, dtype=lot.dtype) > hidden**3)
-            visible = torch.where(among[..., None], _all_but_itself(others), visible & ~alone[..., None])
+            # Half lack a few cells, as rows to impute do. The others have all earlier ones, as in `_draw`.
+            drawing = lot < FROM_ANY_OTHERS / 2
+            kept = torch.rand_like(value, dtype=lot.dtype) > torch.where(drawing, hidden.sqrt(), hidden**3)
+            some = _all_but_itself(kept) | (visible & drawing[..., None])
+            visible = torch.where(
+                among[..., None], some & (known & cells.present)[..., None, :], visible & ~alone[..., None]
+            )
             from_z = from_z + (Z_GAIN - 1) * alone * (from_z - from_z.detach())
             from_z = torch.where(among, self.without_z, from_z)
         forecast = self.predictor.forecast(from_z, cells, visible)
@@ -100,7 +107,7 @@ class Rows(Incomplete, dist.TorchDistribution):
 
     @torch.no_grad()
     def _draw(self, x: Tensor, heard: Tensor, holes: bool, hears_holes: bool) -> Tensor:
-        """`x` with its NaN cells drawn from left to right, each given the rest that has a value by then."""
+        """`x` with its NaN cells drawn in turn, each given the rest that has a value by then."""
         predictor, table, shape = self.predictor, self.predictor.columns, x.shape
         x, heard = x.double().reshape(-1, shape[-1]).clone(), heard.reshape(-1, 1, heard.shape[-1])
         wanted = x.isnan()
@@ -108,7 +115,8 @@ class Rows(Incomplete, dist.TorchDistribution):
             return torch.where(wanted, predictor.forecast(heard[:, 0]).draw(holes), x).reshape(shape)
         scores = heard.new_zeros(len(x), 1, x.shape[1])
         for given in (True, False):
-            for j in (wanted != given).any(0).nonzero().flatten().tolist():
+            due = (wanted != given).any(0).tolist()
+            for j in filter(due.__getitem__, table.order):
                 column, turn = slice(j, j + 1), wanted[:, j : j + 1] != given
                 if not given:
                     ties = table.tied_values(x.nan_to_num(0), ~x.isnan()[:, None], column) if table.has_tie[j] else None
