@@ -4,6 +4,8 @@ nav:
   - Getting started: index.md
   - Choosing a prior: priors.md
   - Your own data: data.md
+  - Tables: tables.md
+  - Photographs: photos.md
   - Adding a part: parts.md
   - With plain Pyro: pyro.md
   - Training: training.md

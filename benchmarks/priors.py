@@ -8,8 +8,8 @@ from functools import partial
 
 import pyro
 import torch
-import torch.nn.functional as F
 from common import header, seconds, spread
+from frechet import Frechet
 from sklearn.metrics import normalized_mutual_info_score
 from sklearn.mixture import GaussianMixture
 from sklearn.neural_network import MLPClassifier
@@ -52,26 +52,8 @@ def clusters() -> None:
 
 
 def flow() -> None:
-    import timm
-
-    network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    mean, deviation = (torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
-
-    @torch.no_grad()
-    def features(images: torch.Tensor) -> torch.Tensor:
-        resized = (F.interpolate(batch, 96, mode="bilinear") for batch in images.split(100))
-        return torch.cat([network((batch - mean) / deviation) for batch in resized]).double()
-
     clothes, held = datasets.fashion_mnist(args.fashion, binarize=None)
-    real = features(held.x[:3000])
-
-    def distance(images: torch.Tensor) -> float:
-        """The Fréchet distance to 3,000 test images."""
-        found = features(images)
-        a, b = found.T.cov(), real.T.cov()
-        shared = torch.linalg.eigvals(a @ b).sqrt().real.sum()
-        return float((found.mean(0) - real.mean(0)).square().sum() + a.trace() + b.trace() - 2 * shared)
-
+    distance = Frechet(held.x[:3000])
     for seed in range(args.seeds):
         vae = trained(seed, clothes, None, prior="maf", decoder="continuous_bernoulli")
         other = vae.with_prior("flow_matching")

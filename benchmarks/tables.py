@@ -9,14 +9,12 @@ Repository. The defaults were chosen on those three, on samples of them, and on 
 """
 
 import argparse
-import resource
 import subprocess
 import sys
 import time
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pyro
 import table_measures as measure
@@ -157,23 +155,7 @@ def anomalies(options):
 
 
 def million(options):
-    """Twenty numbers and ten categories that share three factors. Peak memory is of the whole process, on Linux."""
-    rng, count = np.random.default_rng(0), 10**6
-    factors, columns = rng.normal(size=(count, 3)), {}
-    for k in range(30):
-        values = factors @ rng.normal(size=3) + rng.normal(size=count)
-        levels = np.array([f"level {level}" for level in range(8)], object)
-        columns[f"c{k}"] = (
-            levels[(values + 4).clip(0, 7).astype(int)] if k % 3 == 0 else np.exp(values / 2).round(k % 5)
-        )
-    frame = pd.DataFrame(columns).astype(dict.fromkeys(list(columns)[::3], "category"))
-    del columns, factors
-    vae, took = trained(frame, 0)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    size, rate = frame.memory_usage(deep=True).sum() / 2**30, 500_000 / seconds(lambda: vae.sample(500_000))
-    print(
-        f"A million rows: {took:.0f} s, peak {peak:.2f} GiB for a frame of {size:.2f} GiB; {rate:,.0f} samples a second"
-    )
+    subprocess.run([sys.executable, Path(__file__).with_name("table_scale.py")], check=True)
 
 
 PARTS = {part.__name__: part for part in (large, small, anomalies, million)}

@@ -1,9 +1,12 @@
 """The arguments of a `VAE` that suit some data."""
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from .data import Schema, frames, open_rows
+from .data import Rows, Schema, frames, open_rows
+from .data.images import Images
+from .data.loaders import Items
 from .data.opening import row_shape, without_y
 from .data.table import Table
 
@@ -11,6 +14,8 @@ from .data.table import Table
 def choose(data: Any, types: Mapping[Hashable, str] | None, given: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were `given`, and a choice for the others that follow from the data."""
     chosen = _choice(without_y(data), types, _name(given.get("decoder")), given.get("shape"))
+    if isinstance(chosen.get("latent"), tuple) and not isinstance(given.get("latent", ()), (tuple, list)):
+        chosen = {key: value for key, value in chosen.items() if key not in ("prior", "net")}  # they were for a grid
     for key in ("prior", "encoder", "decoder", "net"):
         spec = given.get(key)
         if isinstance(_name(spec), str) and _name(spec) == _name(chosen.get(key)):  # the options still suit the data
@@ -34,14 +39,58 @@ def _choice(x: Any, types: Mapping[Hashable, str] | None, decoder: Any, shape: A
         return _for_table(len(table.modelled), len(x)) | {"layout": table}
     if types:
         raise ValueError("types is for the table decoder: leave out one of them")
-    rows = open_rows(x, Schema.checked(shape or row_shape(x), 0, 0, True, None, new=True))
-    missing = sum(int(batch.x.isnan().sum()) for batch in rows.batches(rows.chunk)) > 0
-    if len(rows.schema.shape) == 1 and decoder in (None, "table"):
-        return _for_table(rows.schema.shape[0], len(rows))
-    return {"shape": rows.schema.shape, "decoder": "gaussian", "missing": missing}
+    held = row_shape(x)
+    last = len(held) == 3 and held[2] in (1, 3, 4) and held[0] > 4
+    own = (held[2], *held[:2]) if last else held
+    schema = Schema.checked(shape or own, 0, 0, True, Images(held, True, None) if last else None, new=True)
+    rows, shape = open_rows(x, schema), schema.shape
+    found = _look_at(rows)
+    if len(shape) == 1 and decoder in (None, "table"):
+        return _for_table(shape[0], len(rows))
+    is_image = len(shape) == 2 or (len(shape) == 3 and shape[0] <= 4)
+    white = 255 if "integers" in found else 1 if "over 255" in found else None
+    if decoder is None:
+        decoder = "gaussian" if not is_image else "bernoulli" if "bits" in found else "pixels" if white else "gaussian"
+    chosen = {"shape": shape, "decoder": decoder, "missing": "holes" in found}
+    if last or decoder == "pixels":
+        chosen["layout"] = Images(held, last, (1 if "bits" in found else white) if decoder == "pixels" else None)
+    if is_image and decoder in ("pixels", "gaussian") and min(shape[-2:]) >= 16:
+        chosen |= _for_photographs((1, *shape)[-3:], len(rows))
+    return chosen
+
+
+def _look_at(rows: Rows) -> set[str]:
+    """What is true of the values. Files are slow to read, so only some of them are, and `fit` checks the rest."""
+    if isinstance(rows, Items):
+        rows = rows.subset(rows.spread(1024))
+    found = {"bits", "integers", "over 255"}
+    for x, _ in rows.batches(rows.chunk):
+        found |= {"holes"} if x.isnan().any() else set()
+        x = x.nan_to_num(0)
+        low, high = x.aminmax()
+        if low < 0 or high > 255 or (x % 1).any():
+            found -= {"bits", "integers"}
+        if low < 0 or high > 1 or ((255 * x - (255 * x).round()).abs() >= 0.01).any():
+            found -= {"bits", "over 255"}
+    return found
+
+
+def _for_photographs(image: tuple[int, ...], rows: int) -> dict[str, Any]:
+    patch = 4 if max(image[1:]) <= 64 else 8 if max(image[1:]) <= 256 else 16
+    multiple = 4 if max(image[1:]) <= 16 * patch else 8  # so that the prior can halve the grid
+    sides = [multiple * math.ceil(side / patch / multiple) for side in image[1:]]
+    channels = (8 if image[0] == 1 else 10) * (1 if patch == 4 else 2)
+    prior: dict[str, float]
+    if rows < 500:
+        net, prior = {"width": 32, "blocks": 1, "dropout": 0.2}, {"width": 16, "blocks": 0, "transforms": 1}
+    elif rows < 5000:
+        net, prior = {"width": 64, "dropout": 0.1}, {"width": 48, "dropout": 0.1}
+    else:
+        net, prior = {}, {}
+    return {"latent": (channels, *sides), "prior": ("pyramid", prior), "net": ("conv", net)}
 
 
 def _for_table(columns: int, rows: int) -> dict[str, Any]:
-    options = {"width": 32, "blocks": 1, "dropout": 0.2} if rows < 1500 else {"dropout": 0.1} if rows < 10_000 else {}
+    options = {"width": 32, "blocks": 1, "dropout": 0.2, "z_gain": 4.0} if rows < 1500 else {}
     latent = min(columns, 8) if columns <= 64 else 32
     return {"shape": (columns,), "prior": "mixture", "decoder": ("table", options), "latent": latent, "missing": True}

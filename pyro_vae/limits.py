@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 MAX_LATENT = 4096
+MAX_GRID = 2**16
 MAX_WEIGHTS = 10**9
 MAX_LAYERS = 10_000
 

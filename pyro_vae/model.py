@@ -15,7 +15,7 @@ from .data import Schema
 from .data.labels import Name
 from .data.layout import Layout
 from .data.schema import move
-from .distributions import to_pyro
+from .distributions import flattened, to_pyro
 from .distributions.adapter import Adapter
 from .parts import building, contract, initializing, python_state
 from .parts.config import Config, describe_call
@@ -62,7 +62,7 @@ class Model(nn.Module):
         decoder: Spec = "bernoulli",
         *,
         shape: int | tuple[int, ...] = (1, 28, 28),
-        latent: int | None = None,
+        latent: int | tuple[int, ...] | None = None,
         net: Spec | None = None,
         classes: int | Sequence[Name] = 0,
         context: int = 0,
@@ -129,12 +129,13 @@ class Model(nn.Module):
         """The prior's distribution, ready for `pyro.sample`. The part gets `y` only if it is conditioned."""
         y, dtype = self._y_for("prior", y), first_tensor(self).dtype
         distribution, loss = contract.call_prior(self.prior, y, dtype), contract.own_loss(self.prior, y, dtype)
+        distribution = flattened(distribution, self.config.grid)
         return to_pyro(distribution) if loss is None else Adapter(distribution, loss=loss)
 
     def run_encoder(self, x: Tensor, y: Tensor | None = None) -> Any:
         """The same for the encoder. `x` and `y` are as `prepare` gives them."""
         distribution = contract.call(self.encoder, x, self._y_for("encoder", y), first_tensor(self).dtype)
-        return to_pyro(distribution, remember=True)
+        return to_pyro(flattened(distribution, self.config.grid), remember=True)
 
     def run_decoder(self, z: Tensor, y: Tensor | None = None) -> Any:
         """The same for the decoder."""

@@ -63,11 +63,19 @@ class Registry(dict[str, Factory]):
 class Recipe:
     """A part as the user gave it, with every option resolved. Calling it builds the part.
 
-    The keywords that are `withheld` are not offered, so a factory's own defaults hold for them.
+    The keywords that are `withheld` are not offered, so a factory's own defaults hold for them. A `grid` is offered
+    only if there is one.
     """
 
-    def __init__(self, registry: Registry, spec: Any, shape: tuple[int, ...], withheld: tuple[str, ...] = ()):
-        self.kind = registry.kind
+    def __init__(
+        self,
+        registry: Registry,
+        spec: Any,
+        shape: tuple[int, ...],
+        withheld: tuple[str, ...] = (),
+        grid: tuple[int, ...] = (),
+    ):
+        self.kind, self.grid = registry.kind, grid
         pair = isinstance(spec, (tuple, list)) and len(spec) == 2 and isinstance(spec[1], Mapping)
         source, given = spec if pair else (spec, {})
         self.name = source if isinstance(source, str) else None
@@ -82,7 +90,7 @@ class Recipe:
         self.wants: list[str] = []
         self.options: dict[str, Any] = {}
         if not isinstance(source, nn.Module):
-            self._resolve(registry, given, shape, withheld)
+            self._resolve(registry, given, shape, withheld if grid else (*withheld, "grid"))
 
     def _resolve(
         self, registry: Registry, given: Mapping[str, Any], shape: tuple[int, ...], withheld: tuple[str, ...]
@@ -103,13 +111,15 @@ class Recipe:
                     f"unknown option {option!r} for {self.kind} {self.label!r}: "
                     f"its options are {', '.join(name for name in known if name not in withheld) or 'none'}"
                 )
-        suited = self.source.defaults(shape) if hasattr(self.source, "defaults") else {}
+        suit: Any = getattr(self.source, "defaults", lambda _: {})
+        suited = suit(shape, self.grid) if "grid" in inspect.signature(suit).parameters else suit(shape)
         defaults = {option: value for option, value in known.items() if is_plain(value) and option not in withheld}
         self.options = {**defaults, **suited, **given}
 
     def __call__(self, *arguments: Any, **offers: Any) -> nn.Module:
         if isinstance(self.source, nn.Module):
             return self.source
+        offers["grid"] = self.grid
         part = self.source(*arguments, **{name: offers[name] for name in self.wants}, **self.options)
         if not isinstance(part, nn.Module):
             raise TypeError(f"{self.kind} {self.label!r} gave a {type(part).__name__}, not an nn.Module")
@@ -126,10 +136,10 @@ class Recipe:
         return {"given": self.label}
 
 
-PRIORS = Registry("prior", 1, ("shape", "encoder", "context"))
-ENCODERS = Registry("encoder", 2, ("net", "context", "missing", "categories"))
-DECODERS = Registry("decoder", 2, ("net", "context", "missing", "categories"))
-NETS = Registry("net", 2)
+PRIORS = Registry("prior", 1, ("shape", "encoder", "context", "grid"))
+ENCODERS = Registry("encoder", 2, ("net", "context", "missing", "categories", "grid"))
+DECODERS = Registry("decoder", 2, ("net", "context", "missing", "categories", "grid"))
+NETS = Registry("net", 2, ("grid",))
 
 register_prior = PRIORS.register
 register_encoder = ENCODERS.register

@@ -34,14 +34,15 @@ class VAE(Model):
     `model`, `guide` or both in a subclass: every verb follows them.
 
     Args:
-        prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp` or `flow_matching`.
+        prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp`, `flow_matching` or `pyramid`.
         encoder: q(z|x): `diagonal`, `full` or `iaf`.
         decoder: p(x|z): `bernoulli`, `continuous_bernoulli`, `gaussian`, `categorical`, `poisson`,
-            `negative_binomial` or `table`.
+            `negative_binomial`, `table` or `pixels`.
         shape: The shape of one row.
-        latent: The size of z. By default that of a given module, or else 32 or the size of a row if less.
+        latent: The size of z, or `(channels, height, width)` for latents on a grid. By default that of a given
+            module, or else 32 or the size of a row if less.
         net: The network inside built-in encoders and decoders: `resmlp`, `mlp` or `conv`. By default
-            `conv` for images of more than 2,048 cells, and `resmlp` otherwise.
+            `conv` for images of more than 2,048 cells or with a grid, and `resmlp` otherwise.
         classes: The number of labels, or their names, for a model conditioned on a label `y`.
         context: The width of `y`, for a model conditioned on a real vector.
         conditioned: Which of `"prior"`, `"encoder"` and `"decoder"` see `y`.
@@ -185,7 +186,8 @@ class VAE(Model):
 
         It is the same at every call, and comparable between rows whatever their holes, units or totals.
         """
-        return verbs.anomaly(self, data, cells)
+        scores, layout = verbs.anomaly(self, data, cells), self.schema.layout
+        return layout.restore_cells(scores) if cells and layout else scores
 
     def embed(self, data: Any) -> Tensor:
         """The posterior mean of each row, moved onto its support. Several latent sites lie side by side."""
@@ -241,7 +243,7 @@ class VAE(Model):
             twin = copy.deepcopy(self)
         with allowance():
             module, described = building.build_prior(
-                prior, self.latent, self.schema, self.config.conditioned, twin.encoder
+                prior, self.latent, self.config.grid, self.schema, self.config.conditioned, twin.encoder
             )
         twin.prior = initializing.adopt(module.to(first_tensor(self)).train(self.training))
         twin.config, twin.history = replace(self.config, prior=described), History()

@@ -13,7 +13,8 @@ from pyro_vae import VAE, files
 
 sys.path.insert(0, "tests")
 from helpers import SMALL, fit, rows, tiny
-from test_saving import frame_outputs, kept_frame, outputs
+from test_photos import LIGHT, photos
+from test_saving import kept_frame, layout_outputs, outputs
 
 MODELS = [
     ("normal", "diagonal", "bernoulli", "mlp", {"shape": (1, 3, 3)}),
@@ -29,6 +30,7 @@ MODELS = [
     ("mixture", "full", "poisson", "mlp", {"classes": 3, "conditioned": ("prior",)}),
     ("maf", "diagonal", "bernoulli", "mlp", {"classes": 3, "conditioned": ("prior", "decoder")}),
     ("mixture", "diagonal", "table", "resmlp", {"missing": True}),
+    ("pyramid", "diagonal", "pixels", "conv", {"shape": (3, 8, 7), "latent": (2, 4, 4)}),
 ]
 
 for *parts, settings in MODELS:
@@ -50,12 +52,23 @@ for *parts, settings in MODELS:
     )
 
 
-path = Path(f"tests/saved/format-{files.FORMAT}/frames/every-kind.safetensors")
-if not path.exists():
-    torch.manual_seed(0)
-    frame = kept_frame()
-    vae = VAE.from_data(frame, decoder=("table", SMALL["table"]), net=("resmlp", SMALL["resmlp"]), latent=2)
-    fit(vae, frame, epochs=20)
-    vae.save(path)
-    kept = {key: value.tolist() for key, value in frame_outputs(vae).items()}
-    path.with_suffix(".json").write_text(json.dumps(kept) + "\n")
+# Models that `from_data` built, which have a layout.
+FROM_DATA = {
+    "every-kind": (
+        kept_frame(),
+        {"decoder": ("table", SMALL["table"]), "net": ("resmlp", SMALL["resmlp"]), "latent": 2},
+    ),
+    "flow-on-a-grid": (
+        photos() / 255,
+        {"prior": ("flow_matching", {"width": 4, "steps": 2}), "net": LIGHT["net"], "latent": (4, 8, 5)},
+    ),
+}
+for name, (data, arguments) in FROM_DATA.items():
+    path = Path(f"tests/saved/format-{files.FORMAT}/layouts/{name}.safetensors")
+    if not path.exists():
+        torch.manual_seed(0)
+        vae = VAE.from_data(data, **arguments)
+        fit(vae, data, epochs=20)
+        vae.save(path)
+        kept = {key: value.tolist() for key, value in layout_outputs(vae, data).items()}
+        path.with_suffix(".json").write_text(json.dumps(kept) + "\n")

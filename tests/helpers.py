@@ -24,6 +24,7 @@ SMALL = {
     "iaf": {"hidden_features": (8,), "features": 4},
     "mixture": {"components": 3, "covariance": "full"},
     "flow_matching": {"width": 8, "steps": 4},
+    "pyramid": {"width": 8, "blocks": 1, "transforms": 1},
     "vamp": {"components": 5},
     "categorical": {"levels": 20},
     "table": {"width": 8, "blocks": 1, "components": 2},
@@ -62,6 +63,8 @@ def rows(n=40, shape=(6,), decoder="bernoulli"):
             return real.sigmoid()
         case "gaussian" | "table":
             return real
+        case "pixels":
+            return (128 + 40 * real).round().clamp(0, 255)
     return (real + 4).round().clamp(0, 19)
 
 
@@ -101,13 +104,13 @@ def count_replays(monkeypatch):
     return calls
 
 
-def captured_and_plain(vae, data, monkeypatch, rtol=1e-4, **options):
+def captured_and_plain(vae, data, monkeypatch, rtol=1e-4, lr_scale=1, **options):
     """Train twins both ways. Plain SGD does not magnify rounding, as Adam does where a gradient is near zero."""
     results, replays = [], count_replays(monkeypatch)
     for steps in (0, 10**9):
         monkeypatch.setattr(plan, "CAPTURE_STEPS", steps)
         twin = copy.deepcopy(vae)
-        sgd = lambda weights: torch.optim.SGD(weights, lr=1e-3)  # noqa: E731
+        sgd = lambda weights: torch.optim.SGD(weights, lr=1e-3 * lr_scale)  # noqa: E731
         history = repeatably(fit, twin, data, optimizer=sgd, **{"batch_size": 16, **options})
         results.append((twin.state_dict(), history.train_loss))
         assert bool(replays) == (steps == 0)

@@ -11,6 +11,8 @@ import nbformat
 import pytest
 from helpers import ROOT, python
 from nbclient import NotebookClient
+from PIL import Image
+from test_photos import photos
 
 pytestmark = pytest.mark.manual
 SOURCES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("pyro_vae/**/*.py")]
@@ -93,3 +95,15 @@ def test_an_installed_package_runs_the_quickstart_offline(kind, built, tmp_path)
     end = "pyro_vae.export.explorer(vae, 'page.html'); print(pyro_vae.__file__)"
     done = python("-c", "\n".join([start, SHORTEN, *blocks(ROOT / "README.md", "python"), end]), cwd=tmp_path)
     assert str(tmp_path) in done.stdout and (tmp_path / "site/pyro_vae/py.typed").exists()
+
+
+def test_the_photos_example(tmp_path):
+    (tmp_path / "album").mkdir()
+    for k, image in enumerate([*photos(6, (40, 60)), *photos(4, (50, 30))]):
+        Image.fromarray(image).convert("L" if k == 3 else "RGB").save(
+            tmp_path / "album" / f"{k}.{['JPG', 'png'][k % 2]}"
+        )
+    (tmp_path / "album" / "notes.txt").write_text("not an image")
+    script = f"{SHORTEN}\nimport runpy\nrunpy.run_path({str(ROOT / 'examples/photos.py')!r}, run_name='__main__')"
+    assert "bits per dim" in python("-c", script, "album", "--size=16", cwd=tmp_path, gpu=True).stdout
+    assert (tmp_path / "runs/photos/samples.png").exists()

@@ -10,6 +10,7 @@ import torch
 from helpers import repeatably, rows, same_weights, shake, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_photos import photos
 from test_tables import every_kind, people
 
 from pyro_vae import VAE, files, registry
@@ -47,20 +48,23 @@ def kept_frame():
     )
 
 
-def frame_outputs(vae):
-    rows, z = kept_frame()[:12], torch.ones(12, vae.latent)
+def layout_outputs(vae, data):
+    rows, z = data[:4], torch.linspace(-1, 1, vae.latent)
     with torch.no_grad():
-        log_prob = vae.eval().decoder(z).log_prob(vae.schema.to_tensor(rows))
-    return {"decoder": log_prob, "embed": vae.embed(rows), "impute": vae.schema.to_tensor(vae.impute(rows))}
+        found = {"decoder": vae.eval().decoder(z).log_prob(vae.schema.to_tensor(rows)), "embed": vae.embed(rows)[:, :8]}
+        if vae.missing:
+            return found | {"impute": vae.schema.to_tensor(vae.impute(rows))}
+        return found | {"draw": vae.prior().transform.inv(z), "reconstruct": vae.reconstruct(rows)[:, 0, 0]}
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("saved/*/frames/*.safetensors")), ids=lambda path: path.stem
+    "path", sorted(Path(__file__).parent.glob("saved/*/layouts/*.safetensors")), ids=lambda path: path.stem
 )
-def test_tables_of_earlier_releases_open_whole(path):
+def test_tables_and_images_of_earlier_releases_open_whole(path):
     vae, kept = VAE.load(path), json.loads(path.with_suffix(".json").read_text())
-    assert vae.sample(5).dtypes.equals(kept_frame().dtypes)
-    for key, found in frame_outputs(vae).items():
+    data = kept_frame() if vae.columns else photos() / 255
+    assert not vae.columns or vae.sample(5).dtypes.equals(data.dtypes)
+    for key, found in layout_outputs(vae, data).items():
         torch.testing.assert_close(found, torch.tensor(kept[key]).to(found), atol=1e-3, rtol=1e-4)
 
 

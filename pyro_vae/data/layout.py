@@ -21,6 +21,13 @@ class Layout:
         """Rows that were taken from that array, as the model takes them."""
         return x
 
+    def check(self, x: Tensor) -> None:
+        """Raise an error if converted rows seem to have been held in another way."""
+
+    def restore_cells(self, x: Tensor) -> Tensor:
+        """A number for each cell of the model's rows, with the user's axes."""
+        return x
+
     def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Any:
         """The model's rows as the user holds them.
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..runtime import CPU, seeded
 from .containers import take
+from .items import as_pair, collate
 from .rows import Indexed, Rows
 from .schema import Batch, Schema
 
@@ -48,7 +48,7 @@ class Items(Indexed):
             self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
             options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
         if options.get("collate_fn", torch_data.default_collate) is torch_data.default_collate:
-            options["collate_fn"] = _collate
+            options["collate_fn"] = collate
         # One loader serves every reading, of subsets too, so that persistent workers start once. With a generator
         # of its own it leaves the global one alone, as reading an array does.
         self.wanted, self.generator = _Wanted(), torch.Generator()
@@ -104,11 +104,11 @@ class Stream(Rows):
     def _chunks(self, source: Any) -> Iterator[Batch]:
         """The source's batches, less the rows that are not in `index`."""
         if not self.is_loader:
-            source = DataLoader(source, min(self.block, 256), collate_fn=_collate, generator=torch.Generator())
+            source = DataLoader(source, min(self.block, 256), collate_fn=collate, generator=torch.Generator())
         start = 0
         for collated in source:
             if self.own_batches and self.schema.is_one_row(_shape(collated)):
-                collated = _collate([collated])
+                collated = collate([collated])
             batch = _unpack(self, collated)
             stop = start + len(batch.x)
             if self.index is not None:
@@ -147,9 +147,9 @@ class Stream(Rows):
 
 def _unpack(rows: Rows, collated: Any) -> Batch:
     """A batch from what a `collate_fn` returned."""
-    x, y = (*collated, None)[:2] if isinstance(collated, (tuple, list)) else (collated, None)
+    x, y = as_pair(collated)
     if isinstance(x, (dict, list, tuple)):
-        raise TypeError(f"each item of a dataset must be an array x or a pair (x, y), not a {type(x).__name__}")
+        raise TypeError(f"each item of a dataset must be an array x, a pair (x, y) or a dict, not a {type(x).__name__}")
     wanted = rows.schema.y_width and y is not None
     return rows.batch(rows.schema.to_tensor(x), take(rows.schema.y_array(y)) if wanted else None)
 
@@ -187,31 +187,19 @@ def _sampled(loader: DataLoader) -> Tensor:
     return orders[0] if torch.equal(*orders) else torch.cat(orders).unique()
 
 
-def _collate(items: list[Any]) -> Any:
-    first = items[0][0] if isinstance(items[0], (tuple, list)) else items[0]
-    if isinstance(first, Image):
-        raise TypeError(
-            "the dataset gives PIL images: pass it transform=torchvision.transforms.ToTensor() for pixels "
-            "from 0 to 1, or PILToTensor() for integers up to 255"
-        )
-    try:
-        return torch_data.default_collate(items)
-    except RuntimeError as error:
-        raise ValueError(f"the dataset's items differ in shape; resize them to one ({error})") from None
-
-
 def _second(items: Iterable[Any]) -> np.ndarray | None:
     """The labels of items that are pairs."""
     labels = []
     for item in items:
-        if not isinstance(item, (tuple, list)) or len(item) < 2 or np.ndim(item[1]):
+        label = as_pair(item)[1]
+        if label is None or np.ndim(label):
             return None
-        labels.append(np.asarray(item[1]))
+        labels.append(np.asarray(label))
     return np.array(labels)
 
 
 def _shape(item: Any) -> tuple[int, ...]:
-    return tuple((item[0] if isinstance(item, (tuple, list)) else item).shape)
+    return tuple(as_pair(item)[0].shape)
 
 
 def _regroup(batches: Iterable[Batch], size: int) -> Iterator[Batch]:

@@ -1,14 +1,16 @@
 """Which kind of rows suits a container."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from PIL.Image import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from ..datasets import DynamicImages
 from ..runtime import seeded
 from .containers import as_array, take
+from .items import as_pair, holds_items, mixed_shapes
 from .loaders import Items, Stream
 from .rows import Arrays, Rows
 from .schema import Batch, Schema
@@ -22,6 +24,13 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         return Items(schema, data.dataset, data)
     if isinstance(data, IterableDataset):
         return Stream(schema, data)
+    if isinstance(data, (Mapping, Image)):
+        return open_rows(as_pair(data), schema)
+    if not isinstance(data, (Dataset, Batch)) and holds_items(data):
+        is_pair = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[1], (Image, Mapping))
+        return open_rows(as_pair(data), schema) if is_pair else Items(schema, data)
+    if isinstance(data, tuple) and len(data) == 2 and holds_items(data[0]):
+        return Items(schema, [(as_pair(x)[0], y) for x, y in zip(*data, strict=True)])
     if isinstance(data, Dataset):
         source: Any = data
         index = torch.arange(len(source))
@@ -46,6 +55,8 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         if schema.y_width or data[1] is None or _are_labels(data[1], rows):
             return rows
     elif not several_rows:
+        if odd := next((_shape(row) for row in data if _shape(row) != shapes[0]), None):
+            raise mixed_shapes(shapes[0], odd)
         return Arrays(schema, data)
     raise ValueError(
         f"the data is a {type(data).__name__} of arrays with the shapes {', '.join(map(str, shapes))}, which is not "
@@ -55,19 +66,23 @@ def open_rows(data: Any, schema: Schema) -> Rows:
 
 
 def row_shape(data: Any) -> tuple[int, ...]:
-    """The shape of one row, read from data that has several."""
+    """The shape of one row, read from data that has several and no `y` beside it."""
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
-    if isinstance(data, (DataLoader, Dataset)):
+    if isinstance(data, DataLoader) and batched and data.collate_fn is default_collate:
+        data, batched = data.dataset, False
+    if isinstance(data, (DataLoader, Dataset)) or holds_items(data):
         with seeded(0):
             item = next(iter(data)) if isinstance(data, (DataLoader, IterableDataset)) else data[0]
-        x = item[0] if isinstance(item, (tuple, list)) else item
-        return tuple(as_array(x).shape[batched:]) or (1,)
-    return tuple(as_array(without_y(data)).shape[1:]) or (1,)
+        return tuple(as_array(as_pair(item)[0]).shape[batched:]) or (1,)
+    if isinstance(data, list) and data and hasattr(data[0], "shape"):
+        return _shape(data[0]) or (1,)
+    return tuple(as_array(data).shape[1:]) or (1,)
 
 
 def without_y(data: Any) -> Any:
-    """The rows of a pair `(x, y)`, or else the data itself."""
-    return data[0] if isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape") else data
+    """The rows of a pair `(x, y)` or of a dict, or else the data itself."""
+    is_pair = isinstance(data, tuple) and len(data) == 2 and (hasattr(data[0], "shape") or holds_items(data[0]))
+    return data[0] if is_pair else as_pair(data)[0] if isinstance(data, Mapping) else data
 
 
 def looks_like_y(val: Any, rows: Rows) -> bool:

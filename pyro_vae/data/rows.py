@@ -189,8 +189,11 @@ class Arrays(Indexed):
         if device.type in ("cpu", "meta") or hasattr(self.x, "tocsr"):
             return
         room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
-        cell = take(self.x, self.index[:1]).element_size()
+        stays_narrow = self.x.dtype in (torch.uint8, np.uint8)
+        cell = 1 if stays_narrow else take(self.x, self.index[:1]).element_size()
         if len(self) * math.prod(self.schema.shape) * cell <= min(room, 2**33):
             y = None if self.y is None else take(self.y, self.index)
-            self.x, self.y = Batch(take(self.x, self.index), y).to(device)
+            pieces = (take(self.x, index) for index in self.index.split(self.block))
+            x = torch.cat([piece.byte() for piece in pieces]) if stays_narrow else take(self.x, self.index)
+            self.x, self.y = Batch(x, y).to(device)
             self.index = torch.arange(len(self), device=device)

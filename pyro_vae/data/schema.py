@@ -22,7 +22,7 @@ from .table import Table
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    tensor = tensor.float() if device.type == "mps" else tensor  # it has no float64
+    tensor = tensor.float() if device.type == "mps" and tensor.dtype != torch.uint8 else tensor  # it has no float64
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
@@ -174,6 +174,8 @@ class Schema:
         cure = f"build the VAE with shape={row or (1,)}, or reshape the data"
         if len(row) == 3 and (row[2], *row[:2]) == self.shape:
             cure = "they look channels-last, so pass x.permute(0, 3, 1, 2), or x.transpose(0, 3, 1, 2) in NumPy"
+        elif self.layout is not None:
+            cure = "resize them to one size, as by torchvision's transform=Compose([Resize(64), CenterCrop(64)])"
         elif row == self.shape[1:]:
             cure = f"shape is that of one row, without the number of rows, so build the VAE with shape={row}"
         raise ValueError(f"the rows have shape {row}, but the model's shape is {self.shape}: {cure}")
@@ -250,6 +252,8 @@ class Schema:
         x = batch.x
         if batch.y is not None:
             self.check_conditions(batch.y)
+        if self.layout is not None and not x.is_meta:
+            self.layout.check(x)
         largest = torch.finfo(torch.float32).max
         if x.is_meta or (x.abs().max() <= largest and self.support.check(x).all()):  # NaN fails both
             return
@@ -269,6 +273,8 @@ class Schema:
 
     def _advice(self, x: Tensor) -> str:
         low, high = bounds(self.support)
+        if (low, high) == (0, 255) and self.layout is not None:
+            return "8-bit pixels: resize or filter images before they become tensors, or use decoder='gaussian'"
         if (low, high) != (0, 1):
             kind = "integers" if self.support.is_discrete else "values"
             levels = "set its levels, " if self.support.is_discrete and high < math.inf else ""

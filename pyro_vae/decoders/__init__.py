@@ -5,8 +5,18 @@ from .bernoulli import Bernoulli, ContinuousBernoulli
 from .categorical import Categorical
 from .counts import NegativeBinomial, Poisson
 from .gaussian import Gaussian
+from .pixels import Pixels
 from .table import Table
 
 DECODERS.mark_built_in()
 
-__all__ = ["Bernoulli", "Categorical", "ContinuousBernoulli", "Gaussian", "NegativeBinomial", "Poisson", "Table"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "ContinuousBernoulli",
+    "Gaussian",
+    "NegativeBinomial",
+    "Pixels",
+    "Poisson",
+    "Table",
+]

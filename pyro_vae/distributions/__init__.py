@@ -1,14 +1,17 @@
 """The adapter that takes any torch or Zuko distribution into Pyro, and helpers that suit them all."""
 
 from .adapter import support, to_pyro, unwrap
+from .grids import flattened
 from .helpers import bound, bounds, cells_of, from_normal, is_gaussian, is_on_sphere, mean, observed
-from .incomplete import Incomplete
+from .incomplete import Incomplete, SelfCompleting
 
 __all__ = [
     "Incomplete",
+    "SelfCompleting",
     "bound",
     "bounds",
     "cells_of",
+    "flattened",
     "from_normal",
     "is_gaussian",
     "is_on_sphere",

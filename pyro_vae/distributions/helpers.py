@@ -73,7 +73,7 @@ def cells_of(distribution: Distribution) -> Distribution:
 def observed(distribution: Distribution, x: Tensor, left_out: Tensor | None = None) -> tuple[Distribution, Tensor]:
     """The distribution of the cells of `x` that are neither NaN nor `left_out`, and a value that it can score."""
     if isinstance(distribution, Incomplete):
-        return distribution if left_out is None else distribution.leaving_out(left_out), x
+        return distribution.given_holes(x.isnan(), left_out), x
     base = cells_of(distribution)
     if base.event_shape:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The interface of a distribution whose cells depend on each other, and which deals with missing ones itself."""
+"""The interfaces of distributions whose cells depend on each other. An `Independent` one needs none of this."""
 
 from typing import Self
 
@@ -6,15 +6,19 @@ from torch import Tensor
 
 
 class Incomplete:
-    """Mixed into a distribution over whole rows, it lets a decoder go with `missing=True`, `impute` and `given`.
+    """Mixed into a distribution over rows whose `log_prob` takes NaN, it lets a decoder go with `missing=True`."""
 
-    Its `log_prob` takes rows that hold NaN. The other methods are called at the rows' embeddings. An
-    `Independent` distribution over single cells needs none of this.
-    """
-
-    def leaving_out(self, cells: Tensor) -> Self:
-        """The same distribution, whose `log_prob` ignores the cells that are true in this mask."""
+    def given_holes(self, holes: Tensor, left_out: Tensor | None) -> Self:
+        """The same distribution, ready for a row with these holes. Its `log_prob` ignores the cells `left_out`."""
         raise NotImplementedError
+
+    def surprise(self, x: Tensor) -> Tensor:
+        """How odd each cell is beside the others, in nats. `anomaly` takes off what is usual for its column."""
+        raise NotImplementedError
+
+
+class SelfCompleting(Incomplete):
+    """One that finds missing cells from the others, with no need to weigh draws of z. It is asked at the embeddings."""
 
     def complete(self, x: Tensor, holes: bool = False) -> Tensor:
         """`x`, with its NaN cells drawn given the others. With `holes` a draw may be NaN, as in the data."""
@@ -22,8 +26,4 @@ class Incomplete:
 
     def best_guess(self, x: Tensor) -> Tensor:
         """`x`, with one estimate for each NaN."""
-        raise NotImplementedError
-
-    def surprise(self, x: Tensor) -> Tensor:
-        """How odd each cell is beside the others, in nats. `anomaly` takes off what is usual for its column."""
         raise NotImplementedError

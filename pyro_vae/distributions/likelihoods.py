@@ -89,3 +89,12 @@ class NegativeBinomial(dist.NegativeBinomial):
         total, logits, x = _precise(total, self.logits, value)
         ways = (total + x).lgamma() - total.lgamma() - (x + 1).lgamma()
         return (ways + x * logits - (total + x) * (1 + logits.exp()).log()).to(self.logits.dtype)
+
+
+def log_logistic_mass(start: Tensor, stop: Tensor, length: Tensor) -> Tensor:
+    """log(σ(stop) − σ(start)). Given the `length` between them, it is exact for a narrow cell and in the tails."""
+    # The difference is σ(stop) σ(−start) (1 − exp(−length)). Past 30 a factor is one, and torch is slow to find out.
+    near = length.clamp(max=30)
+    gap = torch.where(length < 0.01, near * (1 - near / 2), 1 - (-near).exp())
+    factors = stop.abs().clamp(max=30).sigmoid() * start.abs().clamp(max=30).sigmoid() * gap
+    return factors.log() + stop.clamp(max=0) - start.clamp(min=0)

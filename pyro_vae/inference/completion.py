@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data import Batch
-from ..distributions import Incomplete
+from ..distributions import SelfCompleting
 from ..runtime import first_tensor
 from .estimates import check_supports
 from .tracer import Tracer, data_mean
@@ -44,7 +44,7 @@ def complete(tracer: Tracer, batch: Batch, samples: int, draws: int, *, holes: b
     return torch.cat([piece.reshape(-1, *batch.x.shape) for piece in pieces])
 
 
-def _at_embedding(tracer: Tracer, batch: Batch) -> Incomplete:
+def _at_embedding(tracer: Tracer, batch: Batch) -> SelfCompleting:
     return tracer.data_site_at(tracer.structure.split(tracer.embed(batch)), batch)["fn"]
 
 

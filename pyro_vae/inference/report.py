@@ -28,6 +28,7 @@ class Report:
         samples: The draws for each.
         kl_by_site: Each latent site's share of `kl`.
         kl_by_latent: Each latent's share, where prior and posterior both have independent latents, or else None.
+        bits_per_dim: The −ELBO in bits over the number of observed cells, for a discrete decoder such as `pixels`.
     """
 
     elbo: float | None
@@ -44,6 +45,7 @@ class Report:
     samples: int
     kl_by_site: dict[str, float] | None = field(default=None, hash=False)
     kl_by_latent: tuple[float, ...] | None = None
+    bits_per_dim: float | None = None
 
     def __repr__(self) -> str:
         lines = [f"{self.rows:,} rows, {self.samples:,} draws each; nats per row ± standard error"]
@@ -54,12 +56,17 @@ class Report:
             )
         if self.kl_by_site and len(self.kl_by_site) > 1:
             lines += [f"  {name:<13}{kl:>10.2f}" for name, kl in self.kl_by_site.items()]
+        if self.bits_per_dim is not None:
+            lines.append(f"{'bits per dim':<15}{self.bits_per_dim:>10.3f}")
         collapsed = ": the posterior has collapsed" if self.rows > 1 and not self.active_units else ""
         return "\n".join([*lines, f"{'active units':<15}{self.active_units:>10} of {self.latent}{collapsed}"])
 
 
-def make_report(structure: Structure, table: Tensor, samples: int, active_units: int) -> Report:
-    """The report on a table of `estimates`, which are split if the structure allows it."""
+def make_report(structure: Structure, table: Tensor, samples: int, active_units: int, cells: int) -> Report:
+    """The report on a table of `estimates`, which are split if the structure allows it.
+
+    `cells` counts the discrete values in all rows.
+    """
     table, rows = table.double(), len(table)
     log_likelihood, reconstruction, kls = table[:, 0], table[:, 1], table[:, 2:]
     columns = {"reconstruction": reconstruction}
@@ -76,6 +83,7 @@ def make_report(structure: Structure, table: Tensor, samples: int, active_units:
         columns |= {"elbo": reconstruction - kl, "log_likelihood": log_likelihood, "kl": kl}
         by_site = structure.split(means) if structure.splits else dict(zip(structure.sites[0], means.T, strict=True))
         figures["kl_by_site"] = {name: float(share.sum()) for name, share in by_site.items()}
+        figures["bits_per_dim"] = -float(columns["elbo"].sum()) / (cells * math.log(2)) if cells else None
         figures["kl_by_latent"] = tuple(means[0].tolist()) if structure.splits else None
     for name, column in columns.items():
         figures[name] = float(column.mean())

@@ -14,7 +14,7 @@ from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
 from ..data import Batch
-from ..distributions import Incomplete, support, unwrap
+from ..distributions import SelfCompleting, support, unwrap
 from ..model import Model
 from ..parts.sites import is_data
 from ..runtime import first_tensor, running, seeded
@@ -134,7 +134,7 @@ def _probe(model: Model) -> Structure:
         sites=(tuple(guide), tuple(sites)),
         data_site=data and data["name"],
         support=_cell_support(data) if any(site is data for site in unchanged) else None,
-        coupled=data is not None and isinstance(data["fn"], Incomplete),
+        coupled=data is not None and isinstance(data["fn"], SelfCompleting),
         width=max(widest.width, math.prod(model.shape)),
         broadcasts=not fault and (x.is_meta or _broadcasts(model, given, plates)),
         discrete=any(not site["fn"].has_rsample or support(site["fn"]).is_discrete for site in run.drawn().values()),

@@ -38,7 +38,7 @@ class Tracer:
     @property
     def drawing_capacity(self) -> int:
         """The same for drawing rows. A coupled decoder draws a column at a time, so it holds far less at once."""
-        return self.capacity * (8 if self.structure.coupled else 1)
+        return self.capacity * (16 if self.structure.coupled else 1)
 
     def open(self, data: Any, *, scored: bool = True, schema: Schema | None = None) -> Rows:
         """The data's rows. With `scored=False`, accept fractions for a discrete decoder."""

@@ -65,15 +65,20 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
     structure, some = tracer.structure, EvenSample(max(64, min(1024, tracer.capacity)))
     trusted = type(model.prior) in PRIORS.built_in.values() and not model.overrides_statement()
 
+    cells: list[int] = []
+
     def measure(batch: Batch) -> Tensor:
         if structure.has_density and not trusted and not some.seen:
             check_normalised(tracer, batch)
         some.add(batch)
+        cells.append(int((~batch.x.isnan()).sum()))
         return estimates(tracer, batch, samples, split=structure.splits)
 
     table = per_row(tracer, tracer.open(data), measure, samples)
     with running(model):
-        return make_report(structure, table, samples, active_units(tracer, Batch.join(some.pieces)))
+        active = active_units(tracer, Batch.join(some.pieces))
+    countable = structure.support is not None and structure.support.is_discrete
+    return make_report(structure, table, samples, active, sum(cells) if countable else 0)
 
 
 def anomaly(model: Model, data: Any, cells: bool) -> Tensor:
@@ -205,6 +210,8 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
 def decode_given(model: Model, z: Any, y: Any) -> Tensor:
     """`decode`, for the embeddings and the `y` of a caller."""
     size, z = Tracer(model).structure.size, take(as_array(z))
+    if model.config.grid and z.shape[-3:] == model.config.grid:
+        z = z.flatten(-3)
     if z.shape != (size,) and z.shape[1:] != (size,) and not (size == 1 and z.ndim < 2):
         raise ValueError(f"z has shape {tuple(z.shape)}, but must have {size} columns, as embed gives them")
     if not z.isfinite().all():

@@ -1,31 +1,16 @@
 """The convolutional network."""
 
 from itertools import pairwise
+from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..limits import MAX_LAYERS, integer, reserve
+from ..limits import MAX_LAYERS, integer
 from ..registry import BuiltIn, register_net
 from .base import Net, Shape
 from .dense import ResMLP
-
-
-class Convolution(nn.Conv2d, BuiltIn):
-    """A 3×3 convolution that computes in its input's dtype."""
-
-    capturable = True
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1):
-        reserve(9 * inputs * outputs)
-        super().__init__(inputs, outputs, 3, stride, padding=1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        assert self.bias is not None
-        if x.dtype == torch.bfloat16 or not x.is_cuda:  # cuDNN's float32 kernels are faster with channels first
-            x = x.contiguous(memory_format=torch.channels_last)
-        return self._conv_forward(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+from .grid import Convolution, grid_layers
 
 
 class ConvBlock(BuiltIn):
@@ -60,13 +45,15 @@ class Upsample(BuiltIn):
 class Conv(Net):
     """Residual convolutions from an image to a vector, or from a vector to an image, of any size.
 
-    Each stage halves height and width until neither is above 7. A `resmlp` joins that grid to the vector.
+    Each stage halves height and width until neither is above 7. A `resmlp` joins that grid to the vector. With
+    latents on a grid, each cell instead has a patch of the image, and `blocks` of `width` channels work on those.
 
     Args:
         channels: The channels of the first stage. The second and third double them.
         blocks: The number of residual blocks in each stage.
         width: The width of the `resmlp`.
         dropout: The dropout of the `resmlp`.
+        colours: With a grid, the channels of the data's images.
     """
 
     capturable = True
@@ -79,6 +66,8 @@ class Conv(Net):
         blocks: int = 1,
         width: int = 256,
         dropout: float = 0.0,
+        grid: Shape = (),
+        colours: int | None = None,
     ):
         super().__init__(in_shape, out_shape)
         channels, blocks = integer("channels", channels), integer("blocks", blocks, 0, MAX_LAYERS)
@@ -89,6 +78,10 @@ class Conv(Net):
                 f"but was asked to map {in_shape} to {out_shape}: use net='resmlp' for other data"
             )
         grids = [(1, *image)[-3:]]
+        if grid:
+            sizes = integer("colours", colours), integer("width", width), blocks, dropout
+            self.layers = nn.Sequential(*grid_layers(grids[0], vector[0], grid, image == self.in_shape, *sizes))
+            return
         while len(grids) == 1 or max(grids[-1][1:]) > 7:
             grids.append((channels << min(len(grids) - 1, 2), *((side + 1) // 2 for side in grids[-1][1:])))
 
@@ -103,3 +96,7 @@ class Conv(Net):
             for coarse, fine in pairwise(reversed(grids)):
                 layers += [*(ConvBlock(coarse[0]) for _ in range(blocks)), Upsample(coarse[0], fine)]
         self.layers = nn.Sequential(*layers)
+
+    @staticmethod
+    def defaults(shape: Shape, grid: Shape) -> dict[str, Any]:
+        return {"width": 96, "blocks": 2, "colours": (1, *shape)[-3] if len(shape) > 1 else 1} if grid else {}

@@ -10,8 +10,8 @@ from torch import Size, nn
 from torch.distributions import Distribution
 
 from ..data import Schema
-from ..distributions import observed
-from ..limits import MAX_LATENT, allowance, integer
+from ..distributions import flattened, observed
+from ..limits import MAX_GRID, MAX_LATENT, allowance, integer, sizes
 from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
 from ..runtime import first_tensor, running, seeded
 from .config import Config
@@ -25,30 +25,40 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     contexts = _contexts(conditioned, schema)
     if isinstance(specs["net"], nn.Module):
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
-    net = specs["net"] or ("conv" if len(shape) in (2, 3) and math.prod(shape) > 2048 else "resmlp")
+    grid = _grid(specs["latent"])
+    net = specs["net"] or ("conv" if len(shape) in (2, 3) and (grid or math.prod(shape) > 2048) else "resmlp")
     withheld = () if schema.categories else ("categories",)
     recipes = {
-        "encoder": Recipe(ENCODERS, specs["encoder"], shape, withheld),
-        "decoder": Recipe(DECODERS, specs["decoder"], shape, withheld),
-        "net": Recipe(NETS, net, shape),
+        "encoder": Recipe(ENCODERS, specs["encoder"], shape, withheld, grid),
+        "decoder": Recipe(DECODERS, specs["decoder"], shape, withheld, grid),
+        "net": Recipe(NETS, net, shape, (), grid),
     }
     given = {kind: specs[kind] for kind in KINDS if isinstance(specs[kind], nn.Module)}
     latent = _latent(given, shape, contexts) if specs["latent"] is None else specs["latent"]
-    latent = integer("latent", latent, 1, MAX_LATENT)
+    latent = math.prod(grid) if grid else integer("latent", latent, 1, MAX_LATENT)
     offers = {"net": recipes["net"], "missing": schema.missing, "categories": schema.categories}
     with allowance():
         encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], **offers)
         decoder = recipes["decoder"](latent, shape, context=contexts["decoder"], **offers)
-        prior, described = build_prior(specs["prior"], latent, schema, conditioned, encoder)
+        prior, described = build_prior(specs["prior"], latent, grid, schema, conditioned, encoder)
 
     parts = {"prior": prior, "encoder": encoder, "decoder": decoder}
     anchor = first_tensor(nn.ModuleList(given.values()))  # the new parts join the given ones' device and dtype
     for kind, part in parts.items():
         adopt(part if kind in given else part.to(anchor))
     descriptions: dict[str, Any] = {kind: recipe.describe() for kind, recipe in recipes.items()}
-    config = Config(latent, described, **descriptions, conditioned=conditioned)
+    config = Config(latent, described, **descriptions, conditioned=conditioned, grid=grid)
     check(parts, config, schema)
     return parts, config
+
+
+def _grid(latent: Any) -> tuple[int, ...]:
+    if not isinstance(latent, (tuple, list)):
+        return ()
+    if len(grid := sizes("latent", latent)) != 3:
+        raise ValueError(f"latent must be an integer, or (channels, height, width) for a grid, not {latent!r}")
+    integer("the number of latents on a grid", math.prod(grid), 1, MAX_GRID)
+    return grid
 
 
 def _conditioned(names: Any, schema: Schema) -> tuple[str, ...]:
@@ -66,17 +76,17 @@ def _contexts(conditioned: tuple[str, ...], schema: Schema) -> dict[str, int]:
 
 
 def build_prior(
-    spec: Spec, latent: int, schema: Schema, conditioned: tuple[str, ...], encoder: nn.Module
+    spec: Spec, latent: int, grid: tuple[int, ...], schema: Schema, conditioned: tuple[str, ...], encoder: nn.Module
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A prior for this encoder, and its description."""
     contexts = _contexts(conditioned, schema)
-    recipe = Recipe(PRIORS, spec, schema.shape, withheld=() if contexts["prior"] else ("context",))
+    recipe = Recipe(PRIORS, spec, schema.shape, withheld=() if contexts["prior"] else ("context",), grid=grid)
     if contexts["prior"] and not isinstance(spec, nn.Module) and "context" not in recipe.wants:
         raise ValueError(
             f"the prior {recipe.label!r} cannot be conditioned, since it takes no context: choose another, "
             "such as 'mixture' or 'maf', or leave 'prior' out of conditioned"
         )
-    borrowed = Borrowed(encoder, contexts["encoder"])
+    borrowed = Borrowed(encoder, contexts["encoder"], grid)
     return recipe(latent, shape=schema.shape, encoder=borrowed, context=contexts["prior"]), recipe.describe()
 
 
@@ -122,6 +132,7 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
     def expect(kind: str, found: Any, batch: tuple[int, ...], event: tuple[int, ...]) -> Distribution:
         if not isinstance(found, Distribution):
             raise ValueError(f"the {kind} must return a distribution, not a {type(found).__name__}")
+        found = found if kind == "decoder" else flattened(found, config.grid)
         if (found.batch_shape, found.event_shape) != (Size(batch), Size(event)):
             raise ValueError(
                 f"the {kind} gives batch shape {tuple(found.batch_shape)} and event shape "

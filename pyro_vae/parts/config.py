@@ -21,6 +21,7 @@ class Config:
         decoder: The decoder.
         net: The network inside the built-in encoder and decoder.
         conditioned: The parts that see `y`, if the model has one.
+        grid: The channels, height and width of the latents, if they lie on a grid. Inside the model z is flat.
         constructor: For a subclass with an `__init__` of its own, the plain `arguments` of that, and the names of
             the others as `given`.
     """
@@ -31,6 +32,7 @@ class Config:
     decoder: dict[str, Any]
     net: dict[str, Any]
     conditioned: tuple[str, ...]
+    grid: tuple[int, ...] = ()
     constructor: dict[str, Any] | None = None
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..distributions import flattened
 from ..runtime import first_tensor
 
 KINDS = ("prior", "encoder", "decoder")
@@ -52,10 +53,10 @@ def own_loss(prior: nn.Module, y: Tensor | None, dtype: torch.dtype) -> Callable
 class Borrowed:
     """The encoder as a prior sees it: callable, but no submodule, so that its weights are saved once."""
 
-    def __init__(self, encoder: nn.Module, context: int):
-        self.encoder, self.context = encoder, context
+    def __init__(self, encoder: nn.Module, context: int, grid: tuple[int, ...] = ()):
+        self.encoder, self.context, self.grid = encoder, context, grid
 
     def __call__(self, x: Tensor, y: Tensor | None = None) -> Distribution:
         if self.context and y is None:
             y = x.new_zeros(len(x), self.context)
-        return call(self.encoder, x, y, first_tensor(self.encoder).dtype)
+        return flattened(call(self.encoder, x, y, first_tensor(self.encoder).dtype), self.grid)

@@ -18,7 +18,7 @@ _TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
 #: The classes of torch and Zuko that the built-in parts are made of.
 _PLAIN_LAYERS = {
     *(nn.Sequential, nn.ModuleList, nn.ParameterList, nn.Identity, nn.Flatten, nn.Unflatten, nn.LayerNorm, nn.ReLU),
-    *(nn.ModuleDict, nn.ParameterDict),
+    *(nn.ModuleDict, nn.ParameterDict, nn.SiLU),
     *(zuko.flows.MAF, zuko.flows.NSF, zuko.flows.MaskedAutoregressiveTransform, zuko.flows.ElementWiseTransform),
     *(zuko.lazy.LazyComposedTransform, zuko.lazy.UnconditionalDistribution),
     *(zuko.nn.MLP, zuko.nn.Linear, zuko.nn.MaskedMLP, zuko.nn.MaskedLinear),

@@ -29,16 +29,16 @@ def is_image(shape: tuple[int, ...]) -> bool:
 
 
 def limits(x: Tensor) -> tuple[float, float]:
-    """The values shown as black and white: 0 and 1 if the images lie between them, else their extremes."""
+    """The values shown as black and white: 0 and 1, or 0 and 255, if they suit the images, else their extremes."""
     low, high = (float(extreme) for extreme in x.nan_to_num(float(x.nanmean().nan_to_num())).aminmax())
-    return (0.0, 1.0) if low >= 0 and high <= 1 else (low, high)
+    return (0.0, 1.0) if low >= 0 and high <= 1 else (0.0, 255.0) if low >= 0 and 127 < high <= 255 else (low, high)
 
 
 def grid(images: Any, columns: int | None = None, *, limits: Limits = None) -> Picture:
     """A sheet of images, such as `vae.generate(64)`. Flat rows are drawn as lines over their columns.
 
     Args:
-        images: An array of images. Three channels are colour, and any other number are averaged.
+        images: Images, channels first or last. Three channels are colour, and any other number are averaged.
         columns: The images in a row of the sheet. By default the sheet is square.
         limits: The values shown as black and white.
     """
@@ -47,8 +47,8 @@ def grid(images: Any, columns: int | None = None, *, limits: Limits = None) -> P
     x = take(x).cpu()
     if not is_image(x.shape[1:]):
         return charts.profiles(x.reshape(count, -1))
-    if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 4:
-        raise ValueError("the images look channels-last: pass images.permute(0, 3, 1, 2)")
+    if x.ndim == 4 and x.shape[3] in (1, 3, 4) and x.shape[1] > 4:
+        x = x.movedim(3, 1)
     return _sheet(x, math.ceil(math.sqrt(count)) if columns is None else integer("columns", columns), limits)
 
 

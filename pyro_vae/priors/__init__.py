@@ -9,7 +9,8 @@ from .mixtures import Mixture, Vamp
 
 # isort: split
 from .flow_matching import FlowMatching
+from .pyramid import Pyramid
 
 PRIORS.mark_built_in()
 
-__all__ = ["MAF", "NSF", "FlowMatching", "Mixture", "Normal", "Vamp"]
+__all__ = ["MAF", "NSF", "FlowMatching", "Mixture", "Normal", "Pyramid", "Vamp"]

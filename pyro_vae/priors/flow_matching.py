@@ -14,11 +14,13 @@ from ..distributions import bound
 from ..limits import integer
 from ..nets import Net
 from ..nets.dense import Linear
-from ..parts.network import ContextPart
+from ..parts.network import ContextPart, Shape
 from ..registry import register_prior
 from ..runtime import uses_bf16
+from .grid_velocity import GridVelocity
 
 END = math.pi / 2  #: the time at which the noise has become the latents
+SMALL_GRID = 128  #: a grid with no more latents than this is treated as a vector
 
 
 @register_prior("flow_matching")
@@ -26,26 +28,40 @@ class FlowMatching(ContextPart):
     """Noise carried along a learned velocity field (Lipman and others, 2023; Albergo and Vanden-Eijnden, 2023).
 
     The field learns to predict the motion of u(t) = cos(t)·noise + sin(t)·z. For normal z it is zero, which is
-    where it starts. Draws and densities come from its ODE, with the exact divergence.
+    where it starts. Draws and densities come from its ODE, with the exact divergence. On a grid of more than 128
+    latents the field is a U-net, and there is no density.
 
     Args:
-        width: The width of the field's two hidden layers.
+        width: The width of the field's two hidden layers, or the channels of the U-net's finest stage.
         steps: The Runge-Kutta steps of the ODE, each with four passes through the field.
         draws: The pairs of a time and a noise on which the loss scores each row.
     """
 
     capturable = True
 
-    def __init__(self, latent: int, width: int = 512, steps: int = 8, draws: int = 2, context: int = 0):
+    def __init__(
+        self, latent: int, width: int = 512, steps: int = 8, draws: int = 2, context: int = 0, grid: Shape = ()
+    ):
         super().__init__(context)
         self.steps, self.draws = integer("steps", steps, 1, 1000), integer("draws", draws, 1, 1000)
-        self.field = Velocity(latent, integer("width", width), context)
+        self.field: Velocity | GridVelocity
+        if math.prod(grid) > SMALL_GRID:
+            self.field = GridVelocity(grid, integer("width", width), context)
+        else:
+            self.field = Velocity(latent, integer("width", width), context)
         # The field works on standardised latents, since an encoder that was trained already may use any scale.
         self.loc, self.log_scale = nn.Parameter(torch.zeros(latent)), nn.Parameter(torch.zeros(latent))
 
     @staticmethod
-    def defaults(shape: tuple[int, ...]) -> dict[str, Any]:
+    def defaults(shape: Shape, grid: Shape) -> dict[str, Any]:
+        if math.prod(grid) > SMALL_GRID:
+            return {"width": 96, "draws": 1}
         return {"width": 128} if math.prod(shape) <= 256 else {}
+
+    def training_defaults(self, rows: int) -> dict[str, Any]:
+        if isinstance(self.field, Velocity):
+            return {}
+        return {"batch_size": 64, "steps": min(22_000, 300 + rows), "lr": 0.005}
 
     def forward(self, y: Tensor | None = None) -> Distribution:
         y = self.scaled(y)

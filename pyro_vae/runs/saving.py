@@ -24,6 +24,7 @@ M = TypeVar("M", bound=Model)
 def describe(model: Model) -> dict[str, Any]:
     """How the model was built, as JSON."""
     config = asdict(model.config)
+    config["latent"] = config.pop("grid") or config["latent"]
     subclass = {
         "constructor": config.pop("constructor"),
         "stated_by": type(model).__name__ if model.overrides_statement() else None,

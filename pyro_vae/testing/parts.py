@@ -10,7 +10,7 @@ import torch
 from torch import Size, Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from ..distributions import support
+from ..distributions import flattened, support
 from ..distributions.adapter import Adapter
 from ..parts import contract
 from ..registry import Spec
@@ -19,7 +19,7 @@ from ..vae import VAE
 from .density import check_density, require
 
 
-def check_prior(prior: Spec, latent: int | None = None, **settings: Any) -> None:
+def check_prior(prior: Spec, latent: Any = None, **settings: Any) -> None:
     """Check shapes, normalisation, draws, far gradients, moves and reloading.
 
     The density is integrated over the support that the distribution declares, or else over all real vectors.
@@ -32,17 +32,17 @@ def check_prior(prior: Spec, latent: int | None = None, **settings: Any) -> None
     _check("prior", prior, latent, settings)
 
 
-def check_encoder(encoder: Spec, shape: tuple[int, ...] = (4,), latent: int | None = None, **settings: Any) -> None:
+def check_encoder(encoder: Spec, shape: tuple[int, ...] = (4,), latent: Any = None, **settings: Any) -> None:
     """As `check_prior`, for an encoder of rows of this shape. It also checks leading axes and `rsample`."""
     _check("encoder", encoder, latent, {"shape": shape, **settings})
 
 
-def check_decoder(decoder: Spec, shape: tuple[int, ...] = (2,), latent: int | None = None, **settings: Any) -> None:
+def check_decoder(decoder: Spec, shape: tuple[int, ...] = (2,), latent: Any = None, **settings: Any) -> None:
     """As `check_prior`, for a decoder to rows of this shape. It also checks leading axes."""
     _check("decoder", decoder, latent, {"shape": shape, **settings})
 
 
-def _check(kind: str, spec: Spec, latent: int | None, settings: dict[str, Any]) -> None:
+def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any]) -> None:
     def build(seed: int) -> VAE:
         given = copy.deepcopy(spec).cpu() if isinstance(spec, nn.Module) else spec
         size = latent or (None if isinstance(spec, nn.Module) else 2)
@@ -91,8 +91,10 @@ def _distribution(vae: VAE, kind: str, given: Tensor) -> Distribution:
     leading = given.shape[: -1 if kind == "decoder" else -len(vae.shape)]
     y = given.new_ones(*leading, width) if width else None
     if kind == "prior":
-        return contract.call_prior(vae.prior, y, given.dtype)
-    return contract.call(vae.parts[kind], given, y, given.dtype)
+        return flattened(contract.call_prior(vae.prior, y, given.dtype), vae.config.grid)
+    return flattened(
+        contract.call(vae.parts[kind], given, y, given.dtype), vae.config.grid if kind == "encoder" else ()
+    )
 
 
 def _score(vae: VAE, kind: str, given: Tensor, value: Tensor) -> Tensor:

@@ -149,7 +149,8 @@ def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: 
     # These two follow from the machine, which may change between the sittings of a run.
     trained = model.prior if plan.only else model
     largest = max((p.numel() for net in trained.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
-    repays_bf16 = largest * plan.batch_size * plan.draws >= 2**23
+    places = math.prod(model.config.grid[1:])  # a convolution uses its weights at each
+    repays_bf16 = largest * places * plan.batch_size * plan.draws >= 2**23
     cells = width * plan.batch_size * plan.draws
     light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and width < CAPTURE_WIDTH
     repays_capture = light and plan.epochs * plan.steps >= CAPTURE_STEPS and not isinstance(request.objective, ELBO)
@@ -173,21 +174,17 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         raise ValueError("only='prior' has nothing to train: this model does not call self.prior")
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:
         raise ValueError(f"batch_size is {request.batch_size}, but the loader's is {rows.batch_size}: give one")
-    advice = _advice(tracer.model, count)
+    advice = _advice(tracer, count, request.only)
     suited = min(advice["batch_size"], max(8, 2**24 // (tracer.structure.width * draws)))
     batch_size = min(count, int(request.batch_size or rows.batch_size or suited))
     steps = rows.steps(batch_size)
-    budget = advice["steps"]
-    if count == 1:  # it has no row to spare for early stopping
-        budget = 20
-    elif request.only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
-        budget = 4 * budget if own_loss else 1500
+    budget = advice["steps"] if count > 1 else 20  # one row has none to spare for early stopping
     epochs = int(request.epochs or min(1000, max(3, round(budget / steps))))
 
     ours = request.optimizer is None
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
-        warmup = min(epochs / 3, 10) if ours and not (request.only or callable(request.beta)) else 0
+        warmup = min(epochs / 3, advice["warmup"]) if ours and not (request.only or callable(request.beta)) else 0
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
         "schedule": "given"
@@ -195,10 +192,7 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         else CONSTANT
         if request.own_loop and not request.epochs
         else DECAYING,
-        "lr": _recorded(
-            "lr",
-            request.lr or (not request.only and advice["lr"]) or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5),
-        ),
+        "lr": _recorded("lr", request.lr or advice["lr"] or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
         "betas": (0.9, 0.99),
         "weight_decay": advice["weight_decay"],
         "clip": 100.0,
@@ -221,17 +215,13 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     )
 
 
-def _advice(model: Model, rows: int) -> dict[str, Any]:
-    """The defaults for this many rows, of which a decoder may know better."""
-    small = rows < SMALL
-    usual = {
-        "steps": 3000 if small else 9400,
-        "batch_size": 64 if small else 256,
-        "lr": None,
-        "patience": 10,
-        "weight_decay": 0.1,
-    }
-    return usual | getattr(model.decoder, "training_defaults", lambda _: {})(rows)
+def _advice(tracer: Tracer, rows: int, only: str | None) -> dict[str, Any]:
+    """The defaults for this many rows. The decoder may know better or, if it is trained alone, the prior."""
+    steps, batch_size = (3000, 64) if rows < SMALL else (9400, 256)
+    if only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
+        steps = 4 * steps if tracer.structure.own_loss else 1500
+    usual = {"steps": steps, "batch_size": batch_size, "lr": None, "weight_decay": 0.1, "patience": 10, "warmup": 10}
+    return usual | getattr(tracer.model.parts[only or "decoder"], "training_defaults", lambda _: {})(rows)
 
 
 def _recorded(name: str, value: float | Curve) -> float | tuple[float, ...]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...limits import reserve
@@ -143,21 +144,25 @@ class Columns(BuiltIn):
         facts, present = self.facts(columns), ~x.isnan()
         value = self.snap(torch.where(present, x.double(), facts.low), columns)
         reach = torch.maximum(facts.step / 2, blur * facts.spread * (facts.levels == 0))
-        start, stop = self.to_scores(torch.stack([value - reach, value + reach]), columns)
+        start, stop = value, value + 1
+        if not all(self.levels[columns]):  # categories have no use for scores
+            start, stop = self.to_scores(torch.stack([value - reach, value + reach]), columns)
         spike = ((value[..., None] - self.spikes(columns)).abs() < reach[:, None]) & present[..., None]
         return Cells(value, present, reach, spike, start.to(dtype), (stop - start).clamp(min=1e-20).to(dtype))
 
     def features(self, cells: Cells, columns: slice = EVERY) -> Tensor:
         """What the network sees of each cell. The first is its normal score."""
         facts, dtype = self.facts(columns), cells.start.dtype
+        flags = torch.cat([cells.spike, cells.present[..., None], ~cells.present[..., None]], -1).to(dtype)
+        if all(self.levels[columns]):
+            return F.pad(flags, (2 + RAMPS, 0))
         is_number = cells.present & (facts.levels == 0)
         score = (cells.start + cells.length / 2).clamp(-5, 5)
         size = soften(((cells.value - facts.centre) / facts.spread).clamp(-1e3, 1e3).to(dtype))
         corners = torch.linspace(-2.2, 2.2, RAMPS, dtype=dtype, device=score.device)
         ramps = ((score[..., None] - corners) * 2).clamp(-0.5, 0.5)
         numbers = torch.cat([score[..., None], size[..., None], ramps], -1) * is_number[..., None]
-        flags = torch.cat([cells.spike, cells.present[..., None], ~cells.present[..., None]], -1)
-        return torch.cat([numbers, flags.to(dtype)], -1)
+        return torch.cat([numbers, flags], -1)
 
     def to_scores(self, x: Tensor, columns: slice = EVERY) -> Tensor:
         """Normal scores. Beyond the training rows they grow as a logarithm, so that no value is impossible."""

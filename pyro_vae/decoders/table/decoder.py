@@ -24,6 +24,8 @@ class Table(NetworkPart):
         components: The logistic distributions in the mixture for a number.
         dropout: The chance that `fit` drops one of its last units.
         chained: If false, the columns are independent given z.
+        z_gain: How many times more z learns from the training rows whose columns see nothing else. More makes `embed`
+            hold more, and costs the samples a little.
     """
 
     capturable = True
@@ -38,15 +40,18 @@ class Table(NetworkPart):
         width: int = 64,
         blocks: int = 2,
         components: int = 8,
-        dropout: float = 0.0,
+        dropout: float = 0.1,
         chained: bool = True,
+        z_gain: float = 2.5,
     ):
         if len(shape) != 1:
             raise ValueError(f"decoder='table' needs flat rows, not shape={shape}: flatten them")
         super().__init__(net, (latent,), (integer("width", width),), context)
         sizes = integer("blocks", blocks, 0, MAX_LAYERS), integer("components", components, 1, 256)
         levels = tuple(categories) or (0,) * shape[0]
-        self.predictor = Predictor(levels, width, *sizes, number("dropout", dropout, zero=True), bool(chained))
+        self.predictor = Predictor(
+            levels, width, *sizes, number("dropout", dropout, zero=True), bool(chained), number("z_gain", z_gain)
+        )
 
     @staticmethod
     def defaults(shape: Shape) -> dict[str, Any]:
@@ -56,7 +61,7 @@ class Table(NetworkPart):
     def training_defaults(self, rows: int) -> dict[str, Any]:
         """A short run at a high rate, which pays off only at its end. The fewer the steps, the more each decays."""
         batch_size = 64 if rows < 2000 else 128 if rows < 10_000 else 256
-        epochs = 30 * max(1, rows / 2000) ** 0.4
+        epochs = 30 * max(1, rows / 2000) ** 0.3
         steps = min(max(round(epochs * math.ceil(rows / batch_size)), 180), 6000)
         rate, decay = 0.015 if rows < 2000 else 0.01, min(1, 500 / steps)
         return {"steps": steps, "batch_size": batch_size, "lr": rate, "weight_decay": decay, "patience": 1000}

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...distributions import bound
+from ...distributions.likelihoods import log_logistic_mass
 from .columns import Cells, Columns
 from .measuring import SPIKES
 from .ties import TIES
@@ -50,14 +51,13 @@ class Forecast:
             usable = ties[1] if ties else torch.zeros(TIES, dtype=torch.bool, device=logits.device)
             logits = logits + F.pad(~usable * NEVER, (SPIKES, self.components))
             self.tied = ties[0] if ties else None
-        self.log_weights = logits - _log_sum_exp(logits)[..., None]
+        self.logits = logits
 
     def log_mass(self, cells: Cells) -> Tensor:
         """The log-probability of all that each value stands for, given that it is no hole."""
         sharpness = (-self.log_scale).exp()
         start, length = (cells.start[..., None] - self.loc) * sharpness, cells.length[..., None] * sharpness
-        # σ(b) − σ(a) = σ(b) σ(−a) (1 − exp(a − b)), which stays exact for a narrow cell and in the tails.
-        smooth = _log_sigmoid(start + length) + _log_sigmoid(-start) + _log_one_minus_exp(length)
+        smooth = log_logistic_mass(start, start + length, length)
         for place, logits in self.level_logits.items():
             level = cells.value[..., place].clamp(0, logits.shape[-1] - 1).long().expand(logits.shape[:-1])
             chosen = logits.log_softmax(-1).gather(-1, level[..., None])[..., None]
@@ -67,13 +67,13 @@ class Forecast:
             hit = (cells.value[..., None] - self.tied).abs() < cells.reach[:, None]
             exact = exact | F.pad(hit, (SPIKES, 0))
         exact = (~exact * NEVER).to(smooth.dtype).expand(*smooth.shape[:-1], -1)
-        mass = _log_sum_exp(self.log_weights + torch.cat([exact, smooth], -1))
+        mass = _log_sum_exp(self.logits + torch.cat([exact, smooth], -1)) - _log_sum_exp(self.logits)
         is_new = (self.facts.levels > 0) & ((cells.value >= self.facts.levels) | (cells.value < 0))
         return mass.masked_fill(is_new, NEW_LEVEL)
 
     def log_prob_of_holes(self, cells: Cells) -> Tensor:
         """That each cell is a hole or not, as it is. A column that had none in training adds nothing."""
-        return _log_sigmoid(torch.where(cells.present, -self.hole, self.hole)) * (self.facts.has_holes > 0)
+        return F.logsigmoid(torch.where(cells.present, -self.hole, self.hole)) * (self.facts.has_holes > 0)
 
     def draw(self, holes: bool) -> Tensor:
         """Values within the range of the training rows and, with `holes`, NaN."""
@@ -126,26 +126,22 @@ class Forecast:
         )
         sharpness = (-self.log_scale).exp()
         low, high = (((end[:, None] - self.loc) * sharpness).sigmoid() for end in ends.to(self.loc.dtype))
-        inside = (high - low).clamp(min=1e-12).masked_fill(facts.levels[:, None] > 0, 1)
-        return self.log_weights.exp() * F.pad(inside, (SPIKES + TIES, 0), value=1), low, high
+        inside = (high - low).clamp(min=1e-6).masked_fill(facts.levels[:, None] > 0, 1)
+        return _relative_exp(self.logits)[0] * F.pad(inside, (SPIKES + TIES, 0), value=1), low, high
 
 
 def _choose(weights: Tensor) -> Tensor:
-    """A position along the last axis, which keeps a length of one. One with no weight is never chosen."""
+    """A position along the last axis, which keeps a length of one. One with next to no weight is never chosen."""
     running = weights.cumsum(-1)
     return torch.searchsorted(running, (1 - torch.rand_like(running[..., :1])) * running[..., -1:])
 
 
-def _log_sum_exp(x: Tensor) -> Tensor:
-    """As torch's, without its slow way through numbers that underflow."""
+def _relative_exp(x: Tensor) -> tuple[Tensor, Tensor]:
+    """exp(x − the largest), and the largest. It stops at e⁻⁴⁰, since numbers that underflow are slow."""
     largest = x.detach().amax(-1, keepdim=True)
-    return F.threshold(x - largest, -40, -40).exp().sum(-1).log() + largest.squeeze(-1)
+    return F.threshold(x - largest, -40, -40).exp(), largest.squeeze(-1)
 
 
-def _log_sigmoid(x: Tensor) -> Tensor:
-    return x.clamp(max=0) + x.abs().sigmoid().log()  # torch's own uses `log1p`, which is ten times slower on a CPU
-
-
-def _log_one_minus_exp(x: Tensor) -> Tensor:
-    """log(1 − exp(−x)), for a positive x."""
-    return torch.where(x < 0.01, x * (1 - x.clamp(max=1) / 2), 1 - (-x).exp()).log()
+def _log_sum_exp(x: Tensor) -> Tensor:
+    weights, largest = _relative_exp(x)
+    return weights.sum(-1).log() + largest

@@ -17,10 +17,17 @@ class Predictor(BuiltIn):
     baseline: Tensor
 
     def __init__(
-        self, levels: tuple[int, ...], width: int, blocks: int, components: int, dropout: float, chained: bool
+        self,
+        levels: tuple[int, ...],
+        width: int,
+        blocks: int,
+        components: int,
+        dropout: float,
+        chained: bool,
+        z_gain: float,
     ):
         super().__init__()
-        self.shape, self.chained, self.components = (len(levels),), chained, components
+        self.shape, self.chained, self.components, self.z_gain = (len(levels),), chained, components, z_gain
         count, outputs = len(levels), sum(sizes(components))
         self.columns = Columns(levels, chained)
         self.chain = Chain(levels, outputs, width, blocks, dropout)

@@ -8,18 +8,17 @@ import torch
 from torch import Size, Tensor
 from torch.distributions import constraints
 
-from ...distributions import Incomplete
+from ...distributions import SelfCompleting
 from ...runtime import uses_dropout
 from .forecast import Forecast
 from .predictor import Predictor
 
 FROM_Z_ALONE = 0.2  #: in training, the share of the rows whose columns see only z
 FROM_ANY_OTHERS = 0.36  #: and the share in which each sees a random set of the others
-Z_GAIN = 4.0  #: z learns this many times more from the first kind, so that it holds what a plain VAE's would
 BLUR = 0.25  #: how near, in spreads, is as usual. By its exact density every value would be odd that is no spike
 
 
-class Rows(Incomplete, dist.TorchDistribution):
+class Rows(SelfCompleting, dist.TorchDistribution):
     """Whole rows of a table, given z. NaN is a hole, which has a probability in a column that had some in training.
 
     The one network answers three questions, and `fit` gives each a share of the rows:
@@ -47,10 +46,8 @@ class Rows(Incomplete, dist.TorchDistribution):
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Rows":
         return Rows(self.predictor, self.from_z.expand(*batch_shape, -1), self.without_z, self.left_out)
 
-    def leaving_out(self, cells: Tensor) -> "Rows":
-        return Rows(
-            self.predictor, self.from_z, self.without_z, cells if self.left_out is None else cells | self.left_out
-        )
+    def given_holes(self, holes: Tensor, left_out: Tensor | None) -> "Rows":
+        return Rows(self.predictor, self.from_z, self.without_z, left_out)
 
     def log_prob(self, value: Tensor) -> Tensor:
         table, from_z, visible = self.predictor.columns, self.from_z, None
@@ -72,7 +69,7 @@ class Rows(Incomplete, dist.TorchDistribution):
             visible = torch.where(
                 among[..., None], some & (known & cells.present)[..., None, :], visible & ~alone[..., None]
             )
-            from_z = from_z + (Z_GAIN - 1) * alone * (from_z - from_z.detach())
+            from_z = from_z + (self.predictor.z_gain - 1) * alone * (from_z - from_z.detach())
             from_z = torch.where(among, self.without_z, from_z)
         forecast = self.predictor.forecast(from_z, cells, visible)
         terms = (forecast.log_mass(cells) - (2 * cells.reach).log().to(from_z.dtype)) * cells.present
