@@ -4,24 +4,28 @@ import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from torch import nn
+
 from .data import Rows, Schema, frames, open_rows
 from .data.images import Images
 from .data.loaders import Items
 from .data.opening import row_shape, without_y
 from .data.table import Table
+from .parts.contract import KINDS
 
 
 def choose(data: Any, types: Mapping[Hashable, str] | None, given: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were `given`, and a choice for the others that follow from the data."""
     chosen = _choice(without_y(data), types, _name(given.get("decoder")), given.get("shape"))
-    if isinstance(chosen.get("latent"), tuple) and not isinstance(given.get("latent", ()), (tuple, list)):
-        chosen = {key: value for key, value in chosen.items() if key not in ("prior", "net")}  # they were for a grid
-    for key in ("prior", "encoder", "decoder", "net"):
-        spec = given.get(key)
-        if isinstance(_name(spec), str) and _name(spec) == _name(chosen.get(key)):  # the options still suit the data
-            given = given | {key: (_name(spec), _options(chosen[key]) | _options(spec))}
-        elif callable(getattr(spec, "parameters", None)) and not isinstance(spec, type):  # a module has its own size
-            chosen.pop("latent", None)
+    had_grid = isinstance(chosen.get("latent"), tuple)
+    if any(isinstance(given.get(kind), nn.Module) for kind in KINDS):  # a module has its own number of latents
+        chosen.pop("latent", None)
+    if had_grid and not isinstance((chosen | given).get("latent"), (tuple, list)):
+        chosen = {key: value for key, value in chosen.items() if key not in ("prior", "net")}
+    for key in (*KINDS, "net"):
+        name = _name(given.get(key))
+        if isinstance(name, str) and name == _name(chosen.get(key)):  # the chosen options still suit the data
+            given = given | {key: (name, _options(chosen[key]) | _options(given[key]))}
     return chosen | given
 
 
@@ -45,12 +49,12 @@ def _choice(x: Any, types: Mapping[Hashable, str] | None, decoder: Any, shape: A
     schema = Schema.checked(shape or own, 0, 0, True, Images(held, True, None) if last else None, new=True)
     rows, shape = open_rows(x, schema), schema.shape
     found = _look_at(rows)
+    decoder = decoder or ("bernoulli" if "bits" in found else None)
     if len(shape) == 1 and decoder in (None, "table"):
         return _for_table(shape[0], len(rows))
     is_image = len(shape) == 2 or (len(shape) == 3 and shape[0] <= 4)
     white = 255 if "integers" in found else 1 if "over 255" in found else None
-    if decoder is None:
-        decoder = "gaussian" if not is_image else "bernoulli" if "bits" in found else "pixels" if white else "gaussian"
+    decoder = decoder or ("pixels" if is_image and white else "gaussian")
     chosen = {"shape": shape, "decoder": decoder, "missing": "holes" in found}
     if last or decoder == "pixels":
         chosen["layout"] = Images(held, last, (1 if "bits" in found else white) if decoder == "pixels" else None)

@@ -98,7 +98,8 @@ def compare(
     """Train each variant under each seed, and evaluate it on the test rows.
 
     Args:
-        variants: For each name, arguments of `VAE.from_data` and of `fit`, or a function that makes the model.
+        variants: For each name, arguments of `VAE.from_data` and of `fit`, or a function that makes the model. The
+            prior is `normal` unless it is named.
         train: The training rows, in any container.
         test: The rows to evaluate on.
         seeds: How many seeds, counted from 0, or the seeds themselves.
@@ -156,7 +157,7 @@ def _prepare(
 
     try:
         if isinstance(variant, Mapping):
-            arguments = choose(train, types, arguments)
+            arguments = choose(train, types, {"prior": "normal"} | arguments)
         Request(**{field.name: options[field.name] for field in fields(Request) if field.name in options})
         with seeded(0):
             tracer = Tracer(make())

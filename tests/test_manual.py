@@ -33,7 +33,8 @@ def blocks(path, language):
 
 @pytest.mark.parametrize("path", [path for path in SOURCES if blocks(path, "python")], ids=lambda path: path.name)
 def test_python_blocks(path, tmp_path):
-    done = python("-c", "\n".join([SHORTEN, *blocks(path, "python")]), cwd=tmp_path, check=False, gpu=True)
+    code = "\n".join(blocks(path, "python")).replace("pretrained=True", "pretrained=False")  # no download
+    done = python("-c", SHORTEN + code, cwd=tmp_path, check=False, gpu=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -148,6 +148,12 @@ def test_any_size(size):
     assert math.isfinite(fit(vae, x, epochs=1).train_loss[0]) and vae.sample(1).shape == x[:1].shape
 
 
+def test_a_small_grid_on_a_large_image():
+    x = photos(2, (256, 256))
+    vae = VAE.from_data(x, latent=(12, 8, 8), **LIGHT | {"net": ("conv", {"width": 16})}).initialize(x)
+    assert (vae.reconstruct(x) - torch.tensor(x)).abs().mean() < 12  # untrained, it is a plain codec
+
+
 def test_the_default_learns_from_few_images():
     x, test = photos(40, channels=1), photos(9, channels=1)
     vae = VAE.from_data(x)

@@ -31,15 +31,13 @@ class Images(Layout):
     def read(self, data: Any) -> Any:
         array = as_array(data)
         if array.ndim == 2 and self.channels_last:  # flat rows, or one image without its only channel
-            return array.reshape(-1, *self.shape)
-        # Either order will do, since the shapes tell them apart.
-        first = (self.shape[2], *self.shape[:2]) if self.channels_last else self.shape
-        if (
-            len(first) == 3
-            and tuple(array.shape[-3:]) == (*first[1:], first[0])
-            and (self.channels_last or len(set(first)) > 1)
-        ):
-            return array.movedim(-1, -3) if isinstance(array, Tensor) else array.swapaxes(-1, -2).swapaxes(-2, -3)
+            array = array.reshape(-1, *self.shape)
+        if len(self.shape) != 3:
+            return array
+        # Either order will do, where the shapes tell them apart.
+        last = self.shape if self.channels_last else (*self.shape[1:], self.shape[0])
+        if tuple(array.shape[-3:]) == last and (self.channels_last or last != self.shape):
+            return array.swapaxes(-1, -2).swapaxes(-2, -3)
         return array
 
     def convert(self, x: Tensor) -> Tensor:

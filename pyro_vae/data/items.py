@@ -32,18 +32,10 @@ def as_pair(item: Any) -> tuple[Any, Any]:
 
 
 def holds_items(data: Any) -> bool:
-    """Whether it is a list, or something like one, of PIL images or of dicts."""
-    if hasattr(data, "shape") and not hasattr(data, "features"):  # a Hugging Face dataset has both
+    """Whether it is a list of PIL images or of dicts, or a Hugging Face dataset, which is like one."""
+    if not (isinstance(data, (list, tuple)) or hasattr(type(data), "features")):
         return False
-    if (
-        isinstance(data, (Mapping, str))
-        or hasattr(data, "iloc")
-        or not hasattr(data, "__getitem__")
-        or not hasattr(data, "__len__")
-        or not len(data)
-    ):
-        return False
-    first = data[0]
+    first = data[0] if len(data) else None
     return isinstance(first[0] if isinstance(first, tuple) and first else first, (Image, Mapping))
 
 

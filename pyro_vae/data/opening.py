@@ -26,7 +26,7 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         return Stream(schema, data)
     if isinstance(data, (Mapping, Image)):
         return open_rows(as_pair(data), schema)
-    if not isinstance(data, (Dataset, Batch)) and holds_items(data):
+    if not isinstance(data, Dataset) and holds_items(data):
         is_pair = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[1], (Image, Mapping))
         return open_rows(as_pair(data), schema) if is_pair else Items(schema, data)
     if isinstance(data, tuple) and len(data) == 2 and holds_items(data[0]):

@@ -189,7 +189,7 @@ class Arrays(Indexed):
         if device.type in ("cpu", "meta") or hasattr(self.x, "tocsr"):
             return
         room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
-        stays_narrow = self.x.dtype in (torch.uint8, np.uint8)
+        stays_narrow = str(self.x.dtype).endswith("uint8")
         cell = 1 if stays_narrow else take(self.x, self.index[:1]).element_size()
         if len(self) * math.prod(self.schema.shape) * cell <= min(room, 2**33):
             y = None if self.y is None else take(self.y, self.index)

@@ -11,7 +11,8 @@ from ..registry import BuiltIn
 from ..runtime import uses_dropout
 from .base import Shape
 
-MAX_PATCH = 4096
+MAX_PATCH = 2**16
+FREQUENCIES = 8  #: along each side of a patch. Its few latents could say nothing of finer ones
 NOISE = 0.07  #: the error, in units of the pixels' spread, for which the first posteriors are made
 
 
@@ -70,17 +71,17 @@ def find_waves(planes: int, colours: int, patch: Shape) -> tuple[Tensor, Tensor]
     all at one pace. The waves of the first planes, which are the `colours`, come first, from the largest down.
     """
 
-    def cosines(count: int) -> Tensor:
+    def cosines(count: int, most: int = FREQUENCIES) -> Tensor:
         steps = torch.arange(count, dtype=torch.float64)
-        return F.normalize((steps[:, None] * (steps + 0.5) * math.pi / count).cos(), dim=1)
+        return F.normalize((steps[:most, None] * (steps + 0.5) * math.pi / count).cos(), dim=1)
 
-    mixing = torch.block_diag(cosines(colours), torch.eye(planes - colours))
+    mixing = torch.block_diag(cosines(colours, colours), torch.eye(planes - colours))
     waves = torch.kron(mixing, torch.kron(cosines(patch[0]), cosines(patch[1])))
-    frequency = torch.cartesian_prod(*(torch.arange(side).double() for side in patch)).norm(dim=1)
+    frequency = torch.cartesian_prod(*(torch.arange(min(side, FREQUENCIES)).double() for side in patch)).norm(dim=1)
     # Brightness varies most, and hue little.
     strength = torch.tensor([colours**0.5, *[0.22 * colours**0.5] * (colours - 1), *[1.0] * (planes - colours)])
     sizes = torch.kron(strength.double(), (0.8 * math.prod(patch) ** 0.5 / (1 + 1.4 * frequency) ** 1.8).clamp(min=0.1))
-    count = colours * math.prod(patch)
+    count = colours * len(frequency)
     order = torch.cat([(-sizes[:count]).round(decimals=9).argsort(stable=True), torch.arange(count, len(sizes))])
     return waves[order].float(), sizes[order].float()
 
@@ -96,16 +97,18 @@ class Patches(BuiltIn):
         super().__init__()
         self.image, self.size = image, size
         self.patch = tuple(math.ceil(side / cells) for side, cells in zip(image[1:], size, strict=True))
-        self.channels = image[0] * math.prod(self.patch)
-        integer("the numbers in the patch of one cell of the grid", self.channels, 1, MAX_PATCH)
+        integer("the numbers in the patch of one cell of the grid", image[0] * math.prod(self.patch), 1, MAX_PATCH)
         for name, value in zip(("waves", "sizes"), find_waves(image[0], colours, self.patch), strict=True):
             self.register_buffer(name, value, persistent=False)
+        self.channels = len(self.waves)
 
     def forward(self, x: Tensor) -> Tensor:
         (rows, columns), (high, wide) = self.size, self.patch
         x = F.pad(x.reshape(-1, *self.image), (0, columns * wide - self.image[2], 0, rows * high - self.image[1]))
         x = x.reshape(-1, self.image[0], rows, high, columns, wide).permute(0, 2, 4, 1, 3, 5)
-        x = F.linear(x.reshape(-1, rows, columns, self.channels), (self.waves / self.sizes[:, None]).to(x.dtype))
+        x = F.linear(
+            x.reshape(-1, rows, columns, self.image[0] * high * wide), (self.waves / self.sizes[:, None]).to(x.dtype)
+        )
         return x.permute(0, 3, 1, 2)
 
 
@@ -161,7 +164,7 @@ def grid_layers(
     size, colours = grid[1:], min(colours, image[0])
     trunk = [Places(width, size), *(GridBlock(width, dropout) for _ in range(blocks))]
     patches = (Patches if encodes else Unpatch)(image, size, colours)
-    kept = min(grid[0], width, colours * math.prod(patches.patch))
+    kept = min(grid[0], width, colours * patches.channels // image[0])
     layers: list[nn.Module]
     if encodes:
         first, last = (
