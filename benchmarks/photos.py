@@ -68,7 +68,7 @@ def likelihood():
     """More channels, for the fewest bits."""
     train, test = as_array(options.folder / "train"), as_array(options.folder / "test", 6000)
     vae = VAE.from_data(train, latent=(16, 8, 8))
-    vae.fit(train, progress=False)
+    vae.fit(train, epochs=3, progress=False)
     describe("16 channels", vae, test)
 
 

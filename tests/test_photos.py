@@ -175,6 +175,11 @@ def test_the_pyramid_against_autograd(grid):
     assert_close(prior().log_prob(z), Normal(0.0, 1.0).log_prob(noise).sum() + jacobian.slogdet().logabsdet)
 
 
+def test_no_draw_of_the_pyramid_runs_away():
+    prior = shake(tiny("pyramid", shape=(1, 8, 8), latent=(10, 4, 4)).prior, 0.5)
+    assert prior().sample((500,)).isfinite().all()
+
+
 class OnGrid(nn.Module):
     def __init__(self, latent, grid):
         super().__init__()

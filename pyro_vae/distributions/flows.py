@@ -43,11 +43,16 @@ def autoregressive(
     return flow
 
 
-def with_fast_sampling(flow: zuko.flows.Flow, context: Tensor | None) -> zuko.distributions.NormalizingFlow:
-    """The distribution of a flow made by `autoregressive`."""
+def with_fast_sampling(
+    flow: zuko.flows.Flow, context: Tensor | None, limit: float | None = None
+) -> zuko.distributions.NormalizingFlow:
+    """The distribution of a flow made by `autoregressive`.
+
+    With a `limit`, its networks see no value beyond that, so that one large draw cannot make the next larger still.
+    """
     distribution = flow(context)
     distribution.transform.transforms = [
-        _Incremental(lazy, plain.meta, context) if isinstance(plain, AutoregressiveTransform) else plain
+        _Incremental(lazy, plain.meta, context, limit) if isinstance(plain, AutoregressiveTransform) else plain
         for lazy, plain in zip(flow.transform.transforms, distribution.transform.transforms, strict=True)
     ]
     return distribution
@@ -59,9 +64,11 @@ class _Incremental(AutoregressiveTransform):
     Zuko runs the whole network again for each feature.
     """
 
-    def __init__(self, lazy: MaskedAutoregressiveTransform, meta: Callable, context: Tensor | None):
-        super().__init__(meta, lazy.passes)
-        self.lazy, self.context = lazy, context
+    def __init__(
+        self, lazy: MaskedAutoregressiveTransform, meta: Callable, context: Tensor | None, limit: float | None
+    ):
+        super().__init__(meta if limit is None else lambda x: meta(x.clamp(-limit, limit)), lazy.passes)
+        self.lazy, self.context, self.limit = lazy, context, limit
 
     def _inverse(self, y: Tensor) -> Tensor:
         # What follows writes in place and reads the masks' values, which neither autograd nor a tracer can follow.
@@ -97,8 +104,9 @@ class _Incremental(AutoregressiveTransform):
                 out = torch.addmm(bias[ready], weight[ready, :seen], units[k][:seen], out=units[k + 1][ready])
                 if k + 1 < len(layers):
                     out.relu_()
-            units[0][given + known] = lazy.univariate(*unpack(out.T, lazy.shapes)).inv(target[known])
-        return units[0][given + lazy.order].T.reshape(y.shape)
+            target[known] = x = lazy.univariate(*unpack(out.T, lazy.shapes)).inv(target[known])
+            units[0][given + known] = x if self.limit is None else x.clamp(-self.limit, self.limit)
+        return target[lazy.order].T.reshape(y.shape)
 
 
 def with_lean_inverse(transform: ComposedTransform) -> ComposedTransform:

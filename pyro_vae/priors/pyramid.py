@@ -20,6 +20,7 @@ from ..registry import register_prior
 from ..runtime import uses_bf16
 
 CONTEXT = 64  #: how many numbers about its surroundings a cell's flow gets
+LIMIT = 8  #: the flows' networks see no larger value. Without it a few draws in a thousand grow to infinity
 
 
 @register_prior("pyramid")
@@ -107,7 +108,7 @@ class Level(Net):
         """From each cell's details, channels last, to noise. It reads only the details of the first half."""
         beside = self.look_beside((soften(details) * self.first).to(read.dtype)) * ~self.first
         context = self.head(read + beside).to(details.dtype).permute(0, 2, 3, 1)
-        return flows.with_fast_sampling(self.flow, context).transform
+        return flows.with_fast_sampling(self.flow, context, LIMIT).transform
 
 
 class _ToNoise(Transform):
@@ -136,7 +137,7 @@ class _ToNoise(Transform):
             noise, change = level.transform(level.read(coarse, y), details).call_and_ladj(details.permute(0, 2, 3, 1))
             pieces.append(noise.flatten(1))
             ladj = ladj + change.sum((1, 2)) - coarse[0].numel() * math.log(2)
-        noise, change = flows.with_fast_sampling(self.prior.top, y).transform.call_and_ladj(coarse.flatten(1))
+        noise, change = flows.with_fast_sampling(self.prior.top, y, LIMIT).transform.call_and_ladj(coarse.flatten(1))
         return torch.cat([noise, *pieces[::-1]], 1).reshape(*leading, -1), (ladj + change).reshape(leading)
 
     def _call(self, z: Tensor) -> Tensor:
@@ -149,7 +150,7 @@ class _ToNoise(Transform):
         noise, y, leading = self._rows(noise)
         used = math.prod(self.prior.top_shape)
         coarse = (
-            flows.with_fast_sampling(self.prior.top, y)
+            flows.with_fast_sampling(self.prior.top, y, LIMIT)
             .transform.inv(noise[:, :used])
             .reshape(-1, *self.prior.top_shape)
         )
