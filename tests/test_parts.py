@@ -23,7 +23,8 @@ def exercise(vae, x, path, y=None):
     with torch.no_grad():  # the ELBO by hand, from the parts
         q = vae.run_encoder(x_in, y_in)
         z = q((200,))
-        cells = vae.run_decoder(z, y_in).base_dist.log_prob(x.nan_to_num()) * ~x.isnan()
+        p = vae.run_decoder(z, y_in)
+        cells = p.base_dist.log_prob(x.nan_to_num()) * ~x.isnan() if vae.missing else p.log_prob(x)[..., None]
         draws = cells.flatten(2).sum(2) + vae.prior().log_prob(z) - q.log_prob(z)
     error = (draws.var(0).mean() / len(x) / 100).sqrt()
     assert report.elbo == pytest.approx(draws.mean().item(), abs=6 * error.item())

@@ -151,7 +151,7 @@ def test_any_size(size):
 def test_a_small_grid_on_a_large_image():
     x = photos(2, (256, 256))
     vae = VAE.from_data(x, latent=(12, 8, 8), **LIGHT | {"net": ("conv", {"width": 16})}).initialize(x)
-    assert (vae.reconstruct(x) - torch.tensor(x)).abs().mean() < 12  # untrained, it is a plain codec
+    assert np.abs(vae.reconstruct(x).numpy() - x).mean() < np.abs(x - x.mean()).mean() / 3  # untrained, it is a codec
 
 
 def test_the_default_learns_from_few_images():

@@ -173,7 +173,10 @@ class Schema:
             return x.reshape(x.shape[0], *self.shape)
         cure = f"build the VAE with shape={row or (1,)}, or reshape the data"
         if len(row) == 3 and (row[2], *row[:2]) == self.shape:
-            cure = "they look channels-last, so pass x.permute(0, 3, 1, 2), or x.transpose(0, 3, 1, 2) in NumPy"
+            cure = (
+                "they look channels-last, so build the model with VAE.from_data, or pass x.permute(0, 3, 1, 2), "
+                "x.transpose(0, 3, 1, 2) in NumPy, or a dataset with transform=ToTensor()"
+            )
         elif self.layout is not None:
             cure = "resize them to one size, as by torchvision's transform=Compose([Resize(64), CenterCrop(64)])"
         elif row == self.shape[1:]:
