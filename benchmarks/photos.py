@@ -68,7 +68,7 @@ def likelihood():
     """More channels, for the fewest bits."""
     train, test = as_array(options.folder / "train"), as_array(options.folder / "test", 6000)
     vae = VAE.from_data(train, latent=(16, 8, 8))
-    vae.fit(train, epochs=3, progress=False)
+    vae.fit(train, progress=False)
     describe("16 channels", vae, test)
 
 
@@ -82,7 +82,7 @@ def vector():
 
 
 def others():
-    """Sets on which nothing was chosen."""
+    """Other sizes, and few images."""
     from skimage import data
 
     clothes, held = datasets.fashion_mnist(options.fashion, binarize=None)

@@ -162,7 +162,7 @@ def test_an_image_folder(tmp_path):
     vae = tiny(decoder="continuous_bernoulli", shape=(3, 5, 4))
     folder = torchvision.datasets.ImageFolder(tmp_path, torchvision.transforms.ToTensor())
     assert_close(vae.embed(folder), vae.embed(images / 255))
-    with pytest.raises(ValueError, match="from_data.*ToTensor"):
+    with pytest.raises(ValueError, match=r"from_data.*ToTensor"):
         vae.embed(torchvision.datasets.ImageFolder(tmp_path))
 
 

@@ -20,12 +20,12 @@ from ..registry import register_prior
 from ..runtime import uses_bf16
 
 CONTEXT = 64  #: how many numbers about its surroundings a cell's flow gets
-LIMIT = 8  #: the flows' networks see no larger value. Without it a few draws in a thousand grow to infinity
+LIMIT = 8  #: the flows' networks see no larger value. Without it some draws grow to infinity
 
 
 @register_prior("pyramid")
 class Pyramid(ContextPart):
-    """A flow over the Haar wavelets of a grid, from its average to its finest details (after Yu and others, 2020).
+    """A flow over the Haar wavelets of a grid, from its average to its finest details.
 
     The grid is halved while both sides are even, and what is left gets a `maf`. So does a vector.
 
