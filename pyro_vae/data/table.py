@@ -75,11 +75,11 @@ class Table(Layout):
         return ~x.isnan().all(1) | (x.shape[1] < 4)
 
     def read(self, data: Any) -> np.ndarray:
-        given = self._matched(data)
-        x = np.empty((len(given[0][2]), len(self.modelled)))
+        given, modelled = self._matched(data), self.modelled
+        x = np.empty((len(given[0][2]), len(modelled)))
         for _, position, column in given:
             if position is not None:
-                x[:, position] = self.modelled[position].encode(_cells(column))
+                x[:, position] = modelled[position].encode(_cells(column))
         return x
 
     def _matched(self, data: Any) -> list[tuple[Hashable, int | None, Any]]:

@@ -36,7 +36,7 @@ class Convolution(nn.Conv2d, BuiltIn):
 
 
 class GridBlock(BuiltIn):
-    """Adds to each cell what a gated layer makes of its neighbourhood. It starts as the identity."""
+    """Adds to each cell what a hidden layer makes of its neighbourhood. It starts as the identity."""
 
     capturable = True
 

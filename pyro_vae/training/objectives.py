@@ -146,9 +146,9 @@ class Objective(Trace_ELBO):
 
 def _hide(x: Tensor, rows: int) -> Tensor:
     """A mask of random cells in the first rows. Each row has its own share of them, more often small than large."""
-    hidden = torch.zeros_like(x, dtype=torch.bool)
+    whole = torch.zeros_like(x[rows:], dtype=torch.bool)
     share = torch.rand(rows, *[1] * (x.ndim - 1), device=x.device).square()
-    return torch.cat([torch.rand(rows, *x.shape[1:], device=x.device) < share, hidden[rows:]])
+    return torch.cat([torch.rand(rows, *x.shape[1:], device=x.device) < share, whole])
 
 
 def _gradient_of(value: Tensor) -> Tensor:
