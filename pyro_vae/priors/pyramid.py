@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, constraints
 from zuko.distributions import DiagNormal, NormalizingFlow
+from zuko.flows import Flow
+from zuko.transforms import MonotonicAffineTransform
 from zuko.utils import broadcast
 
 from ..distributions import flows
@@ -20,7 +22,7 @@ from ..registry import register_prior
 from ..runtime import uses_bf16
 
 CONTEXT = 64  #: how many numbers about its surroundings a cell's flow gets
-LIMIT = 8  #: the flows' networks see no larger value. Without it some draws grow to infinity
+LIMIT = 3  #: the flows' networks see no larger value. Without it some draws grow to infinity
 
 
 @register_prior("pyramid")
@@ -63,7 +65,7 @@ class Pyramid(ContextPart):
             1,
             flows.MAX_FLOW_LATENT,
         )
-        self.top = flows.autoregressive(math.prod(self.top_shape), transforms, (width,), context=context)
+        self.top = _tame_flow(math.prod(self.top_shape), transforms, width, context)
         self.register_buffer("zeros", torch.zeros(latent), persistent=False)
 
     def training_defaults(self, rows: int) -> dict[str, Any]:
@@ -95,7 +97,7 @@ class Level(Net):
         self.head = nn.Sequential(
             nn.SiLU(), Convolution(width, width, size=1), nn.SiLU(), Convolution(width, CONTEXT, size=1)
         )
-        self.flow = flows.autoregressive(3 * coarse[0], transforms, (width,), context=CONTEXT)
+        self.flow = _tame_flow(3 * coarse[0], transforms, width, CONTEXT)
 
     def read(self, coarse: Tensor, y: Tensor | None) -> Tensor:
         """What the coarser grid says about each cell."""
@@ -109,6 +111,22 @@ class Level(Net):
         beside = self.look_beside((soften(details) * self.first).to(read.dtype)) * ~self.first
         context = self.head(read + beside).to(details.dtype).permute(0, 2, 3, 1)
         return flows.with_fast_sampling(self.flow, context, LIMIT).transform
+
+
+def _tame_flow(size: int, transforms: int, width: int, context: int) -> Flow:
+    flow = flows.autoregressive(size, transforms, (width,), context=context)
+    for transform in flow.transform.transforms:
+        transform.univariate = _TameAffine
+    return flow
+
+
+class _TameAffine(MonotonicAffineTransform):
+    """Widens a draw by less than e^½. Left free, one sample in eight got patches of saturated colour."""
+
+    def __init__(self, shift: Tensor, scale: Tensor):
+        super().__init__(shift, scale)
+        self.log_scale = F.softplus(self.log_scale + 0.5, beta=2) - 0.5
+        self.scale = self.log_scale.exp()
 
 
 class _ToNoise(Transform):
