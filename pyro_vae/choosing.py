@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.distributions.constraints import nonnegative_integer
 
 from .data import Rows, Schema, frames, open_rows
+from .data.annotated import is_annotated
+from .data.containers import column_names
+from .data.genes import Genes
 from .data.images import Images
 from .data.loaders import Items
 from .data.opening import row_shape, without_y
 from .data.table import Table
+from .files import is_plain
 from .parts.contract import KINDS
 
 
@@ -38,6 +44,8 @@ def _options(spec: Any) -> dict[str, Any]:
 
 
 def _choice(x: Any, types: Mapping[Hashable, str] | None, decoder: Any, shape: Any) -> dict[str, Any]:
+    if not types and (decoder == "counts" or (decoder is None and _is_counted(x))):
+        return _for_counts(x)
     if decoder in (None, "table") and (frames.library_of(x) or types):
         table = Table.of(x, types or {})
         return _for_table(len(table.modelled), len(x)) | {"layout": table}
@@ -56,11 +64,32 @@ def _choice(x: Any, types: Mapping[Hashable, str] | None, decoder: Any, shape: A
     white = 255 if "integers" in found else 1 if "over 255" in found else None
     decoder = decoder or ("pixels" if is_image and white else "gaussian")
     chosen = {"shape": shape, "decoder": decoder, "missing": "holes" in found}
+    if is_annotated(x):
+        chosen["layout"] = _genes(x)
     if last or decoder == "pixels":
         chosen["layout"] = Images(held, last, (1 if "bits" in found else white) if decoder == "pixels" else None)
     if is_image and decoder in ("pixels", "gaussian") and min(shape[-2:]) >= 16:
         chosen |= _for_photographs((1, *shape)[-3:], len(rows))
     return chosen
+
+
+def _is_counted(x: Any) -> bool:
+    """Whether the container is one for counts. A sparse matrix of only 0 and 1 is not taken for that."""
+    return is_annotated(x) or (hasattr(x, "tocsr") and x.nnz > 0 and x.tocsr().max() != 1)
+
+
+def _genes(x: Any) -> Genes | None:
+    names = column_names(x)
+    return None if names is None else Genes(tuple(name if is_plain(name) else str(name) for name in names))
+
+
+def _for_counts(x: Any) -> dict[str, Any]:
+    shape, layout = row_shape(x), _genes(x)
+    rows = open_rows(x, replace(Schema.checked(shape, 0, 0, False, layout, new=True), support=nonnegative_integer))
+    rows.subset(rows.spread(256)).check()  # normalised values show at once, and `fit` checks the other rows
+    net = ("resmlp", {"width": 64 if len(rows) < 5000 else 128})
+    parts = {"prior": "mixture", "decoder": "counts", "net": net}
+    return {"shape": shape, "latent": min(10, math.prod(shape)), "layout": layout, **parts}
 
 
 def _look_at(rows: Rows) -> set[str]:

@@ -137,7 +137,7 @@ class Recipe:
 
 
 PRIORS = Registry("prior", 1, ("shape", "encoder", "context", "grid"))
-ENCODERS = Registry("encoder", 2, ("net", "context", "missing", "categories", "grid"))
+ENCODERS = Registry("encoder", 2, ("net", "context", "missing", "categories", "proportions", "grid"))
 DECODERS = Registry("decoder", 2, ("net", "context", "missing", "categories", "grid"))
 NETS = Registry("net", 2, ("grid",))
 

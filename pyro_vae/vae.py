@@ -37,7 +37,7 @@ class VAE(Model):
         prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp`, `flow_matching` or `pyramid`.
         encoder: q(z|x): `diagonal`, `full` or `iaf`.
         decoder: p(x|z): `bernoulli`, `continuous_bernoulli`, `gaussian`, `categorical`, `poisson`,
-            `negative_binomial`, `table` or `pixels`.
+            `negative_binomial`, `counts`, `table` or `pixels`.
         shape: The shape of one row.
         latent: The size of z, or `(channels, height, width)` for latents on a grid. By default that of a given
             module, or else 32 or the size of a row if less.
@@ -186,16 +186,19 @@ class VAE(Model):
 
         It is the same at every call, and comparable between rows whatever their holes, units or totals.
         """
-        scores, layout = verbs.anomaly(self, data, cells), self.schema.layout
-        return layout.restore_cells(scores) if cells and layout else scores
+        scores = verbs.anomaly(self, data, cells)
+        return self.schema.restore_cells(scores, data) if cells else scores
 
     def embed(self, data: Any) -> Tensor:
         """The posterior mean of each row, moved onto its support. Several latent sites lie side by side."""
         return verbs.embed(self, data)
 
-    def reconstruct(self, data: Any, sample: bool = False) -> Any:
-        """The decoder's mean at each row's embedding or, with `sample`, at a posterior draw."""
-        return self.schema.restore(verbs.reconstruct(self, data, sample), data)
+    def reconstruct(self, data: Any, sample: bool = False, *, y: Any = None) -> Any:
+        """The decoder's mean at each row's embedding or, with `sample`, at a posterior draw.
+
+        Each row is encoded under its own label or context. With `y`, one for all or for each, it is decoded under that.
+        """
+        return self.schema.restore(verbs.reconstruct(self, data, sample, y), data)
 
     def decode(self, z: Any, y: Any = None) -> Any:
         """The decoder's mean at latents that are laid out as `embed` gives them."""

@@ -30,6 +30,7 @@ MODELS = [
     ("mixture", "full", "poisson", "mlp", {"classes": 3, "conditioned": ("prior",)}),
     ("maf", "diagonal", "bernoulli", "mlp", {"classes": 3, "conditioned": ("prior", "decoder")}),
     ("mixture", "diagonal", "table", "resmlp", {"missing": True}),
+    ("mixture", "diagonal", "counts", "resmlp", {"classes": 3}),
     ("pyramid", "diagonal", "pixels", "conv", {"shape": (3, 8, 7), "latent": (2, 4, 4)}),
 ]
 

@@ -35,7 +35,7 @@ SMALL = {
 EVERY_PART = [
     *({"prior": name} for name in PRIORS),
     *({"encoder": name, "prior": "vamp"} for name in ENCODERS),
-    *({"decoder": name, "missing": True} for name in DECODERS),
+    *({"decoder": name, "missing": name != "counts"} for name in DECODERS),
     {"net": "conv", "shape": (2, 9, 17)},
     {"prior": "maf", "latent": 1},
 ]

@@ -60,7 +60,7 @@ class Images(Layout):
     def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Tensor:
         return self.restore_cells(x / 255 if self.white == 1 else x)
 
-    def restore_cells(self, x: Tensor) -> Tensor:
+    def restore_cells(self, x: Tensor, like: Any = None) -> Tensor:
         return x.movedim(1, -1).contiguous() if self.channels_last else x
 
     def describe(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The interface between a kind of container and the tensors of a model."""
 
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -13,6 +14,11 @@ class Layout:
     def __init_subclass__(cls) -> None:
         Layout.kinds[cls.__name__] = cls
 
+    @property
+    def names(self) -> list[Hashable] | None:
+        """Those of the model's columns, if they have any."""
+        return None
+
     def read(self, data: Any) -> Any:
         """The rows as an array that `take` can read."""
         raise NotImplementedError
@@ -24,8 +30,8 @@ class Layout:
     def check(self, x: Tensor) -> None:
         """Raise an error if converted rows seem to have been held in another way."""
 
-    def restore_cells(self, x: Tensor) -> Tensor:
-        """A number for each cell of the model's rows, with the user's axes."""
+    def restore_cells(self, x: Tensor, like: Any = None) -> Tensor:
+        """A number for each cell of the model's rows, with the axes of the user's data `like`."""
         return x
 
     def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Any:

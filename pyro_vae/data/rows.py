@@ -186,7 +186,7 @@ class Arrays(Indexed):
         return np.asarray(y)[self.index.numpy()] if np.shape(y)[:1] == self.x.shape[:1] else None
 
     def hold(self, device: torch.device) -> None:
-        if device.type in ("cpu", "meta") or hasattr(self.x, "tocsr"):
+        if device.type in ("cpu", "meta") or hasattr(self.x, "toarray"):
             return
         room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
         stays_narrow = str(self.x.dtype).endswith("uint8")

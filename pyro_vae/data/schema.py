@@ -13,12 +13,19 @@ from torch.distributions import constraints
 
 from ..distributions import bounds
 from ..limits import integer, sizes
+from .annotated import is_annotated
 from .columns import Column
 from .containers import as_array, take
 from .frames import from_objects
+from .genes import Genes
 from .labels import Name, class_names, positions
 from .layout import Layout, as_layout
 from .table import Table
+
+RAW_COUNTS = (
+    'pass the raw values, not normalised or logged ones. An AnnData often has them in adata.layers["counts"], which '
+    "can be put into adata.X, or in adata.raw.to_adata(). For real values use decoder='gaussian'"
+)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
@@ -91,9 +98,9 @@ class Schema:
         if classes and context:
             raise ValueError("give classes or context, not both: put one-hot labels into the context")
         layout = as_layout(layout)
-        columns = [column.name for column in layout.modelled] if isinstance(layout, Table) else None
+        columns = None if layout is None else layout.names
         if columns and shape != (len(columns),):
-            raise ValueError(f"shape is {shape}, but the table has {len(columns)} columns to model")
+            raise ValueError(f"shape is {shape}, but the data has {len(columns)} columns to model")
         return cls(shape, classes, integer("context", context, 0), bool(missing), layout, columns, class_names=names)
 
     def __repr__(self) -> str:
@@ -108,7 +115,8 @@ class Schema:
 
     def x_array(self, x: Any) -> Any:
         """A user's rows, in any container, as an array. `convert` makes what is taken from that fit the model."""
-        return as_array(x, self.columns) if self.layout is None else self.layout.read(x)
+        layout = self._layout_for(x)
+        return as_array(x, self.columns) if layout is None else layout.read(x)
 
     def convert(self, x: Tensor) -> Tensor:
         return x if self.layout is None else self.layout.convert(x)
@@ -119,9 +127,20 @@ class Schema:
 
     def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Any:
         """The inverse of `to_tensor`, with the arguments of `Layout.restore`. `like` may be a pair."""
-        if self.layout is None:
-            return x
-        return self.layout.restore(x, like[0] if isinstance(like, tuple) else like, filled=filled)
+        like = like[0] if isinstance(like, tuple) else like
+        layout = self._layout_for(like)
+        return x if layout is None else layout.restore(x, like, filled=filled)
+
+    def restore_cells(self, x: Tensor, like: Any) -> Tensor:
+        """As `restore`, for a score of each cell."""
+        like = like[0] if isinstance(like, tuple) else like
+        layout = self._layout_for(like)
+        return x if layout is None else layout.restore_cells(x, like)
+
+    def _layout_for(self, data: Any) -> Layout | None:
+        """A model that `from_data` did not build matches an AnnData's genes all the same."""
+        named = self.layout is None and self.columns and is_annotated(data)
+        return Genes(tuple(self.columns or ())) if named else self.layout
 
     def partial_rows(self, given: Mapping[Hashable, Any], count: int) -> Tensor:
         """One row, or `count` of them, with the `given` value or values in some columns and NaN in the others."""
@@ -177,7 +196,7 @@ class Schema:
                 "they look channels-last, so build the model with VAE.from_data, or pass x.permute(0, 3, 1, 2), "
                 "x.transpose(0, 3, 1, 2) in NumPy, or a dataset with transform=ToTensor()"
             )
-        elif self.layout is not None:
+        elif self.layout is not None and not self.columns:
             cure = "resize them to one size, as by torchvision's transform=Compose([Resize(64), CenterCrop(64)])"
         elif row == self.shape[1:]:
             cure = f"shape is that of one row, without the number of rows, so build the VAE with shape={row}"
@@ -278,9 +297,11 @@ class Schema:
         low, high = bounds(self.support)
         if (low, high) == (0, 255) and self.layout is not None:
             return "8-bit pixels: resize or filter images before they become tensors, or use decoder='gaussian'"
+        if (low, high) == (0, math.inf) and self.support.is_discrete:
+            return f"counts, which are integers from 0 up: {RAW_COUNTS}"
         if (low, high) != (0, 1):
             kind = "integers" if self.support.is_discrete else "values"
-            levels = "set its levels, " if self.support.is_discrete and high < math.inf else ""
+            levels = "set its levels, " if self.support.is_discrete else ""
             return f"{kind} from {low:g} to {high:g}: {levels}pass the raw values, or use decoder='gaussian'"
         x = x[~x.isnan()]
         cures = []
@@ -288,5 +309,5 @@ class Schema:
             cures = ["divide 0-255 pixels by 255"]
         if self.support.is_discrete and (cures or (x.min() >= 0 and x.max() <= 1)):
             cures += ["threshold with x > 0.5, or use decoder='continuous_bernoulli' for grey pixels"]
-        cure = ", then ".join(cures) or "use decoder='gaussian' for real values, or 'negative_binomial' for counts"
+        cure = ", then ".join(cures) or "use decoder='gaussian' for real values, or 'counts' for counts"
         return f"{'0 and 1' if self.support.is_discrete else 'values from 0 to 1'}: {cure}"

@@ -60,6 +60,10 @@ class Table(Layout):
         """The columns of the model's rows."""
         return [column for column in self.columns if column.is_modelled]
 
+    @property
+    def names(self) -> list[Hashable]:
+        return [column.name for column in self.modelled]
+
     def __repr__(self) -> str:
         width = max(len(str(column.name)) for column in self.columns)
         return "\n".join(f"  {c.name!s:<{width}}  {c.kind:<8}  {c.summary()}".rstrip() for c in self.columns)
@@ -86,7 +90,7 @@ class Table(Layout):
         """The data's columns: each one's name, its position among the modelled ones, and itself."""
         if hasattr(data, "iloc") and data.ndim == 1:  # one row, or the only column
             data = data.to_frame().T if len(self.columns) > 1 else data.to_frame(self.columns[0].name)
-        given, names = _columns(data, len(self.columns)), [column.name for column in self.modelled]
+        given, names = _columns(data, len(self.columns)), self.names
         if frames.library_of(data):
             spare = {str(c.name) for c in self.columns if not c.is_modelled} - set(map(str, names))
             places = [k for k, (name, _) in enumerate(given) if str(name) not in spare]

@@ -3,7 +3,7 @@
 from ..registry import DECODERS
 from .bernoulli import Bernoulli, ContinuousBernoulli
 from .categorical import Categorical
-from .counts import NegativeBinomial, Poisson
+from .counts import Counts, NegativeBinomial, Poisson
 from .gaussian import Gaussian
 from .pixels import Pixels
 from .table import Table
@@ -14,6 +14,7 @@ __all__ = [
     "Bernoulli",
     "Categorical",
     "ContinuousBernoulli",
+    "Counts",
     "Gaussian",
     "NegativeBinomial",
     "Pixels",

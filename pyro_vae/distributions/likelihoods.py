@@ -63,7 +63,7 @@ class Categorical(dist.Categorical):
         return (self.probs.cumsum(-1)[..., :-1] <= u).sum(-1).to(u.dtype)
 
 
-def _precise(*tensors: Tensor) -> list[Tensor]:
+def precise(*tensors: Tensor) -> list[Tensor]:
     """In float32 the terms of a count's density cancel to an error of a nat at counts of a million."""
     return [tensor.to(torch.float32 if tensor.is_mps else torch.float64) for tensor in tensors]
 
@@ -74,7 +74,7 @@ class Poisson(dist.Poisson):
     def log_prob(self, value: Tensor) -> Tensor:
         if self._validate_args:
             self._validate_sample(value)
-        rate, x = _precise(self.rate, value)
+        rate, x = precise(self.rate, value)
         return (x * rate.log() - rate - (x + 1).lgamma()).to(self.rate.dtype)
 
 
@@ -86,7 +86,7 @@ class NegativeBinomial(dist.NegativeBinomial):
             self._validate_sample(value)
         # The shape and the counts repeat along the axes of draws, and log-gamma is slow: skip the repeats.
         total = self.total_count[tuple(slice(None if stride else 1) for stride in self.total_count.stride())]
-        total, logits, x = _precise(total, self.logits, value)
+        total, logits, x = precise(total, self.logits, value)
         ways = (total + x).lgamma() - total.lgamma() - (x + 1).lgamma()
         return (ways + x * logits - (total + x) * (1 + logits.exp()).log()).to(self.logits.dtype)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..distributions import bound
 from ..limits import reserve
 from ..parts.network import NetFactory, NetworkPart, Shape
-from ..parts.scaling import Scaler, soften
+from ..parts.scaling import Proportions, Scaler, soften
 from ..registry import BuiltIn
 
 
@@ -25,6 +25,7 @@ class Encoder(NetworkPart):
         context: int,
         missing: bool,
         categories: Sequence[int] = (),
+        proportions: bool = False,
     ):
         # With missing values the network also sees which cells are absent, as more columns or channels.
         grid = (1, *shape) if missing and len(shape) == 2 else shape
@@ -32,7 +33,7 @@ class Encoder(NetworkPart):
         super().__init__(net, (inputs, *grid[1:]), (2 * latent + extra,), context)
         self.shape, self.grid, self.missing = shape, grid, missing
         self.split = (latent, latent, extra)
-        self.scaler = Scaler(shape)
+        self.scaler = Proportions(shape) if proportions else Scaler(shape)
         self.categories = Categories(categories) if any(categories) else None
 
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
@@ -44,7 +45,7 @@ class Encoder(NetworkPart):
 
     def encode(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         h = self.scaler(x)
-        if len(self.shape) == 1:
+        if len(self.shape) == 1 and isinstance(self.scaler, Scaler):
             h = soften(h)
         if self.categories is not None:
             h = h * self.categories.is_number  # the position of a level is no quantity

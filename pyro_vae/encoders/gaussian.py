@@ -32,8 +32,9 @@ class Diagonal(Encoder):
         context: int = 0,
         missing: bool = False,
         categories: Sequence[int] = (),
+        proportions: bool = False,
     ):
-        super().__init__(shape, latent, 0, net, context, missing, categories)
+        super().__init__(shape, latent, 0, net, context, missing, categories, proportions)
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Distribution:
         loc, scale, _ = self.encode(x, y)
@@ -55,9 +56,10 @@ class Full(Encoder):
         context: int = 0,
         missing: bool = False,
         categories: Sequence[int] = (),
+        proportions: bool = False,
     ):
         integer("latent, with encoder='full',", latent, 1, MAX_FULL_LATENT)
-        super().__init__(shape, latent, latent * (latent - 1) // 2, net, context, missing, categories)
+        super().__init__(shape, latent, latent * (latent - 1) // 2, net, context, missing, categories, proportions)
         rows, columns = torch.tril_indices(latent, latent, -1)
         self.register_buffer("lower", rows * latent + columns, persistent=False)
         # The inverse of I + A can grow as (1 + max|A|)^(latent − 1). This keeps that within float32's reach.

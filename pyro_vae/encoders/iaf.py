@@ -43,8 +43,9 @@ class IAF(Encoder):
         hidden_features: Sequence[int] = (128, 128),
         features: int = 32,
         categories: Sequence[int] = (),
+        proportions: bool = False,
     ):
-        super().__init__(shape, latent, integer("features", features), net, context, missing, categories)
+        super().__init__(shape, latent, integer("features", features), net, context, missing, categories, proportions)
         self.transform = flows.autoregressive(latent, transforms, hidden_features, context=features).transform
         half = torch.special.ndtri(torch.quasirandom.SobolEngine(latent, scramble=True).draw(8).clamp(1e-3, 0.999))
         self.register_buffer("nodes", torch.cat([half, -half]))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..data import Batch
-from ..distributions import Incomplete, cells_of
+from ..distributions import cells_of
 from ..parts.network import ContextPart
 from ..runtime import first_tensor, seeded
 from .tracer import Tracer
@@ -66,7 +66,7 @@ class Anomalies:
             z = tracer.embed(batch)
             site = tracer.data_site_at(tracer.structure.split(z), batch)
         distribution, value = site["fn"], site["value"]
-        if isinstance(distribution, Incomplete):
+        if hasattr(distribution, "surprise"):
             found = distribution.surprise(value)
         else:
             found = -cells_of(distribution).log_prob(value)

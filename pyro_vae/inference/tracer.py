@@ -41,9 +41,9 @@ class Tracer:
         return self.capacity * (16 if self.structure.coupled else 1)
 
     def open(self, data: Any, *, scored: bool = True, schema: Schema | None = None) -> Rows:
-        """The data's rows. With `scored=False`, accept fractions for a discrete decoder."""
+        """The data's rows. With `scored=False`, accept fractions for a discrete decoder, but not as counts."""
         values = self.structure.support or constraints.real
-        if values.is_discrete and not scored:
+        if values.is_discrete and not scored and not getattr(self.model.decoder, "proportions", False):
             values = constraints.interval(*bounds(values))
         return open_rows(data, replace(schema or self.model.schema, support=values))
 
@@ -185,7 +185,9 @@ class Tracer:
 
 
 def data_mean(site: Site) -> Tensor:
-    """The mean at an observed site, with all of its batch axes."""
+    """The mean at an observed site, with all of its batch axes. One that has `mean_like` may read the row."""
+    if site["is_observed"] and hasattr(site["fn"], "mean_like"):
+        return site["fn"].mean_like(site["value"])
     return mean(site["fn"]).expand(site["fn"].shape())
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backends.kernels import FastProducts
 from ..data import Batch, Rows
 from ..data.containers import as_array, take
+from ..data.schema import move
 from ..data.survey import EvenSample
 from ..distributions.mixtures import responsibilities
 from ..limits import integer
@@ -94,14 +95,21 @@ def embed(model: Model, data: Any) -> Tensor:
     return per_row(tracer, tracer.open(data, scored=False), tracer.embed)
 
 
-def reconstruct(model: Model, data: Any, sample: bool = False) -> Tensor:
-    tracer = Tracer(model)
+def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) -> Tensor:
+    tracer, done = Tracer(model), 0
+    rows = tracer.open(data, scored=False)
+    if y is not None:
+        y = chosen_y(model, y, len(rows.check() if rows.index is None else rows))
+        if "decoder" not in model.config.conditioned and not model.overrides_statement():
+            raise ValueError("y would change nothing, since the decoder does not see it: add 'decoder' to conditioned")
 
     def compute(batch: Batch) -> Tensor:
+        nonlocal done
         z = tracer.posterior_draws(batch, 1)[0] if sample else tracer.embed(batch)
-        return tracer.decode(z, batch.y, x=batch.x)
+        done += len(z)
+        return tracer.decode(z, batch.y if y is None else move(y[done - len(z) : done], z.device), x=batch.x)
 
-    return _blank_unknown(model, per_row(tracer, tracer.open(data, scored=False), compute))
+    return _blank_unknown(model, per_row(tracer, rows, compute))
 
 
 def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:

@@ -28,9 +28,11 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     grid = _grid(specs["latent"])
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and (grid or math.prod(shape) > 2048) else "resmlp")
     withheld = () if schema.categories else ("categories",)
+    decoding = Recipe(DECODERS, specs["decoder"], shape, withheld, grid)
+    proportions = getattr(decoding.source, "proportions", False)
     recipes = {
-        "encoder": Recipe(ENCODERS, specs["encoder"], shape, withheld, grid),
-        "decoder": Recipe(DECODERS, specs["decoder"], shape, withheld, grid),
+        "encoder": Recipe(ENCODERS, specs["encoder"], shape, withheld + ("proportions",) * (not proportions), grid),
+        "decoder": decoding,
         "net": Recipe(NETS, net, shape, (), grid),
     }
     given = {kind: specs[kind] for kind in KINDS if isinstance(specs[kind], nn.Module)}
@@ -38,7 +40,7 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     latent = math.prod(grid) if grid else integer("latent", latent, 1, MAX_LATENT)
     offers = {"net": recipes["net"], "missing": schema.missing, "categories": schema.categories}
     with allowance():
-        encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], **offers)
+        encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], proportions=proportions, **offers)
         decoder = recipes["decoder"](latent, shape, context=contexts["decoder"], **offers)
         prior, described = build_prior(specs["prior"], latent, grid, schema, conditioned, encoder)
 

@@ -1,5 +1,6 @@
 """The change between the data's own units and numbers that suit a network."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,3 +142,39 @@ def soften(u: Tensor) -> Tensor:
     """Leave scaled values within ±4 alone, and let those beyond grow only as a logarithm."""
     inner = u.clamp(-4, 4)
     return inner + u.sign() * ((u - inner).abs() + 1).log()
+
+
+class Proportions(BuiltIn):
+    """Counts as log(1 + what they would be at a common total), centred, and scaled all alike."""
+
+    capturable = True
+    #: The common total is this share of the median. Most values then lie where the log is nearly straight, so that
+    #: their expectation is the same at any depth, and only the heavy tails are bent.
+    SHARE = 0.15
+    total: Tensor
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...]):
+        super().__init__()
+        reserve(math.prod(shape))
+        self.axes = tuple(range(-len(shape), 0))
+        for name, value in {"total": torch.ones(()), "center": torch.zeros(shape), "scale": torch.ones(())}.items():
+            self.register_buffer(name, value)
+
+    @torch.no_grad()
+    def initialize(self, x: Tensor) -> None:
+        self.total.copy_(self.SHARE * x.to(self.scale).sum(self.axes).median().clamp(min=10))
+        logs = self._logs(x)
+        self.center.copy_(logs.mean(0))
+        self.scale.copy_((logs.var(0, correction=0).mean() + 1e-3).sqrt())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self._logs(x) - self.center) / self.scale
+
+    def misfits(self, x: Tensor) -> list[int]:
+        return []  # proportions have no units
+
+    def _logs(self, x: Tensor) -> Tensor:
+        x = x.to(self.scale.dtype)
+        return (x * (self.total / x.sum(self.axes, keepdim=True).clamp(min=1)) + 1).log()
