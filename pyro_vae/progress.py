@@ -25,6 +25,13 @@ class Bar(tqdm):
     def format_dict(self) -> Any:
         return {**super().format_dict, "postfix": self.status()}
 
+    def announce(self, text: str) -> None:
+        """Say at once why the bar will stand still, until its description is next set."""
+        if self.live:
+            self.set_description(text)
+        elif not self.disable:
+            print(text, file=sys.stderr, flush=True)
+
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
         if self.live:
             return super().display(msg, pos)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from . import files
 from .choosing import choose
 from .files import PathLike
 from .inference import verbs
@@ -92,6 +93,7 @@ class VAE(Model):
         only: str | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",
+        compile: bool | None = None,
         run_dir: PathLike | None = None,
         resume: bool = False,
         callbacks: Iterable[Callable[["VAE", History], Any]] = (),
@@ -116,6 +118,7 @@ class VAE(Model):
             only: `"prior"` trains just the prior, from posteriors computed once.
             device: Where to train, and leave the model. By default CUDA, if there is one.
             precision: `"auto"` lets the built-in networks use bf16 where it pays; `"float32"` does not.
+            compile: Compile the step. By default that is done on a CPU with a C++ compiler, from 30,000 steps on.
             run_dir: A folder in which to record each epoch. If it holds a run, the next free one of
                 `run_dir-2`, `run_dir-3`, ... is used; `history.run_dir` tells which.
             resume: Go on with the newest run in `run_dir`'s series, if there is one.
@@ -123,7 +126,7 @@ class VAE(Model):
             progress: Show a progress bar.
         """
         request = Request(
-            epochs, batch_size, lr, optimizer, objective, beta, warmup, patience, only, precision, free_bits
+            epochs, batch_size, lr, optimizer, objective, beta, warmup, patience, only, precision, free_bits, compile
         )
         if resume and run_dir is None:
             raise ValueError("resume=True needs the run_dir to resume")
@@ -146,6 +149,7 @@ class VAE(Model):
         warmup: float = 0.0,
         device: str | torch.device | None = None,
         precision: str = "auto",
+        compile: bool | None = None,
     ) -> Trainer:
         """The `SVI` that `fit` would drive, for a loop of your own. The arguments are those of `fit`.
 
@@ -162,6 +166,7 @@ class VAE(Model):
             warmup,
             precision=precision,
             free_bits=free_bits,
+            compile=compile,
             own_loop=True,
         )
         return launch.make_trainer(self, data, request, device)
@@ -262,7 +267,7 @@ class VAE(Model):
 
     def save(self, path: PathLike) -> Path:
         """Write the model as one safetensors file."""
-        return saving.save(self, path)
+        return files.write(path, saving.encode(self))
 
     @classmethod
     def load(cls, path: PathLike, **parts: Any) -> Self:

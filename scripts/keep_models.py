@@ -13,6 +13,7 @@ from pyro_vae import VAE, files
 
 sys.path.insert(0, "tests")
 from helpers import SMALL, fit, rows, tiny
+from test_counts import cells
 from test_photos import LIGHT, photos
 from test_saving import kept_frame, layout_outputs, outputs
 
@@ -63,6 +64,7 @@ FROM_DATA = {
         photos() / 255,
         {"prior": ("flow_matching", {"width": 4, "steps": 2}), "net": LIGHT["net"], "latent": (4, 8, 5)},
     ),
+    "named-genes": (cells(30, 12), {"prior": "normal", "net": ("resmlp", SMALL["resmlp"]), "latent": 2}),
 }
 for name, (data, arguments) in FROM_DATA.items():
     path = Path(f"tests/saved/format-{files.FORMAT}/layouts/{name}.safetensors")

@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from helpers import EVERY_PART, OwnEncoder, Student, captured_and_plain, fit, repeatably, rows, shake, tiny
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyro_vae import VAE, priors
 from pyro_vae.backends import kernels
-from pyro_vae.backends.branches import Branches
+from pyro_vae.backends.branches import Branches, computes
 from pyro_vae.backends.capture import record
 from pyro_vae.data import Batch
 from pyro_vae.distributions import flows
@@ -168,6 +169,16 @@ def test_a_false_claim_to_be_capturable_is_an_error(monkeypatch):
     monkeypatch.setattr(plan, "CAPTURE_STEPS", 0)
     with pytest.raises(ValueError, match="capturable"):
         fit(tiny(Branching), rows())
+
+
+def test_the_recording_has_the_operations_that_torchs_make_fx_finds():
+    x = rows()
+    trainer = tiny("maf", "iaf").trainer(x)
+    with trainer.stepping():
+        ours, torchs = record(trainer._differentiate, [x]), make_fx(lambda x: trainer._differentiate(x) or ())(x)
+    torchs.graph.eliminate_dead_code()
+    ours, torchs = ([node.target for node in m.graph.nodes if computes(node.target)] for m in (ours, torchs))
+    assert ours == torchs and len(ours) > 100
 
 
 class Lane:
@@ -344,7 +355,7 @@ class Operations(TorchDispatchMode):
     "parts",
     [{"prior": name} for name in PRIORS]
     + [{"encoder": name, "classes": 3} for name in ENCODERS]
-    + [{"decoder": name, "missing": True} for name in DECODERS]
+    + [{"decoder": name, "missing": name != "counts"} for name in DECODERS]
     + [{"net": "conv", "shape": (1, 9, 9)}],
     ids=str,
 )

@@ -230,3 +230,22 @@ def test_extreme_encoder_outputs_give_a_finite_loss(encoder, raw):
     vae.encoder.net.layers[-1].bias.data.fill_(raw)
     history = fit(vae, rows())
     assert math.isfinite(history.train_loss[0]) and not any(history.skipped)
+
+
+@pytest.mark.parametrize("shape", [(700,), (3, 30, 20)], ids=["columns", "pixels"])
+def test_many_levels_in_pieces_equal_torchs_categorical(shape):
+    decoder = shake(VAE(decoder="categorical", shape=shape, latent=2, net=("mlp", {"hidden": ()})).decoder)
+    decoder.baseline.normal_()
+    ours, x = decoder(torch.randn(2, 3, 2)).base_dist, torch.randint(256, (3, *shape)).float()
+    stock = torch.distributions.Categorical(logits=ours.weights @ ours.curves + ours.baseline)
+    found, wanted = ours.log_prob(x), stock.log_prob(x)
+    assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    factors, weights = torch.randn_like(found), list(decoder.parameters())
+    gradients = (torch.autograd.grad(value, weights, factors, retain_graph=True) for value in (found, wanted))
+    assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    assert_close(ours.mean, stock.probs @ torch.arange(256.0), atol=1e-2, rtol=1e-4)
+
+
+def test_256_levels_on_colour_images_get_a_full_batch():
+    vae, x = VAE(decoder="categorical", shape=(3, 32, 32)), torch.zeros(1, 3, 32, 32).expand(100, -1, -1, -1)
+    assert vae.trainer(x).plan.batch_size == 64

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 from dataclasses import make_dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from helpers import ROOT, fit, python, repeatably, rows, same_weights, stop_at, 
 from kept_runs import RUNS
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from pyro_vae import VAE
+from pyro_vae import VAE, files
 from pyro_vae.training import plan
 
 SHAPE = (1, 6, 6)
@@ -308,3 +309,25 @@ def test_stopped_runs_of_earlier_releases_resume(kept, tmp_path):
     for name, losses in ending.items():  # another processor rounds otherwise, and the runs then drift apart
         assert getattr(history, name)[: stopped + 4] == pytest.approx(losses[: stopped + 4], abs=1e-3, nan_ok=True)
     assert min(history.val_loss) == pytest.approx(min(ending["val_loss"]), abs=0.1, nan_ok=True)
+
+
+def test_training_goes_on_while_an_epoch_is_written(tmp_path, monkeypatch):
+    """The first model file is held up until the weights have moved on, and must still be the first epoch's."""
+    vae, moved, kept, write = repeatably(tiny), threading.Event(), [], files.write
+
+    def held_up(path, content):
+        if path.name == "model.safetensors":
+            assert moved.wait(60)
+            kept.append(write(tmp_path / f"copy-{len(kept)}", content))
+        return write(path, content)
+
+    def beta(done):
+        if len(vae.history) and done > 0.7:
+            moved.set()
+        return 1.0
+
+    monkeypatch.setattr(files, "write", held_up)
+    repeatably(fit, vae, rows(), batch_size=10, beta=beta, run_dir=tmp_path / "run")
+    with pytest.raises(KeyboardInterrupt):
+        repeatably(fit, first := repeatably(tiny), rows(), batch_size=10, beta=beta, callbacks=stop_at(1))
+    assert same_weights(VAE.load(kept[0]), first) and same_weights(VAE.load(kept[-1]), vae)

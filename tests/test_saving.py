@@ -10,6 +10,7 @@ import torch
 from helpers import repeatably, rows, same_weights, shake, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_counts import cells
 from test_photos import photos
 from test_tables import every_kind, people
 
@@ -54,16 +55,18 @@ def layout_outputs(vae, data):
         found = {"decoder": vae.eval().decoder(z).log_prob(vae.schema.to_tensor(rows)), "embed": vae.embed(rows)[:, :8]}
         if vae.missing:
             return found | {"impute": vae.schema.to_tensor(vae.impute(rows))}
+        if vae.columns:
+            return found | {"reconstruct": vae.reconstruct(rows[:, ::-1])}
         return found | {"draw": vae.prior().transform.inv(z), "reconstruct": vae.reconstruct(rows)[:, 0, 0]}
 
 
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).parent.glob("saved/*/layouts/*.safetensors")), ids=lambda path: path.stem
 )
-def test_tables_and_images_of_earlier_releases_open_whole(path):
+def test_tables_images_and_genes_of_earlier_releases_open_whole(path):
     vae, kept = VAE.load(path), json.loads(path.with_suffix(".json").read_text())
-    data = kept_frame() if vae.columns else photos() / 255
-    assert not vae.columns or vae.sample(5).dtypes.equals(data.dtypes)
+    data = kept_frame() if vae.missing else cells(30, 12) if vae.columns else photos() / 255
+    assert not vae.missing or vae.sample(5).dtypes.equals(data.dtypes)
     for key, found in layout_outputs(vae, data).items():
         torch.testing.assert_close(found, torch.tensor(kept[key]).to(found), atol=1e-3, rtol=1e-4)
 

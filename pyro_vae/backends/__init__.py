@@ -1,17 +1,18 @@
 """Faster ways to run a function of tensors. None knows what the function computes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
 
-from torch import nn
+import torch
+from torch import Tensor
 
-from ..runtime import first_tensor
 from .base import Backend
+from .compiled import Compiled
 from .cuda import CudaGraphs
 from .replay import FixedMemory
 
 __all__ = ["Backend", "choose"]
 
 
-def choose(module: nn.Module, sizes: Collection[int]) -> Backend:
-    """The back end for the module's device, which records batches of these sizes."""
-    return (CudaGraphs if first_tensor(module).is_cuda else FixedMemory)(module, sizes)
+def choose(device: torch.device, state: Callable[[], Iterable[Tensor]], compiles: bool) -> Backend:
+    """The back end for a device."""
+    return (CudaGraphs if device.type == "cuda" else Compiled if compiles else FixedMemory)(state, compiles)

@@ -1,17 +1,18 @@
 """Runs recorded operations on a GPU, and launches all of a step's kernels at once as a CUDA graph."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .base import Backend, signature
 from .branches import Branches, computes
 from .capture import record, rehearsal
+from .compiled import compile_graph
 
 LANES = 6  #: the streams over which a graph branches
 BRANCH_BYTES = 2**30  #: branching keeps all of a step's results. With more than this, its kernels fill the GPU anyway
@@ -20,13 +21,13 @@ BRANCH_BYTES = 2**30  #: branching keeps all of a step's results. With more than
 class CudaGraphs(Backend):
     """The back end for a GPU. Work is launched as one graph once its recording has proved to allow that."""
 
-    def __init__(self, module: nn.Module, sizes: Collection[int]):
-        super().__init__(module, sizes)
+    def __init__(self, state: Callable[[], Iterable[Tensor]], compiles: bool):
+        super().__init__(state, compiles)
         self.graphs: dict[Any, Graph] = {}
         self.self_contained = False  # whether the latest `compute` was
 
     def record(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
-        return Recording(function, inputs, self.module.buffers())
+        return Recording(function, inputs, self.state(), self.fuses(len(inputs[0])))
 
     def compute(self, function: Callable, *inputs: Tensor) -> None:
         route = self._route(function, inputs)
@@ -57,12 +58,15 @@ class Recording:
         self_contained: Whether they neither wait for the device nor draw on the CPU, as a graph requires.
     """
 
-    def __init__(self, function: Callable, inputs: tuple[Tensor, ...], state: Iterable[Tensor]):
+    def __init__(self, function: Callable, inputs: tuple[Tensor, ...], state: Iterable[Tensor], compiles: bool):
         with rehearsal(state, inputs[0].device):
             self.module = record(function, inputs)
-            self.module.recompile()
             results = [node.meta.get("val") for node in self.module.graph.nodes if computes(node.target)]
             self.branches = sum(r.nbytes for r in tree_leaves(results) if isinstance(r, Tensor)) <= BRANCH_BYTES
+            self.forward: Callable = self.module.forward
+            if compiles:
+                self.forward, self.branches = compile_graph(self.module, inputs), False
+                self.forward(*inputs)  # the first call tunes its kernels, and waits for that
             before = torch.get_rng_state()
             self.self_contained = not self._waits(inputs) and torch.equal(before, torch.get_rng_state())
 
@@ -76,7 +80,7 @@ class Recording:
             lanes = [_stream(device, lane) for lane in range(1, LANES + 1)]
             Branches(self.module, torch.cuda.current_stream(device), lanes)(*inputs)
         else:
-            self.module.forward(*inputs)
+            self.forward(*inputs)
 
     def _waits(self, inputs: tuple[Tensor, ...]) -> bool:
         before = torch.cuda.get_sync_debug_mode()

@@ -25,7 +25,7 @@ class FixedMemory(Backend):
     """The back end for a CPU."""
 
     def record(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
-        return Replay(function, inputs, self.module.buffers())
+        return Replay(function, inputs, self.state())
 
 
 class Replay:

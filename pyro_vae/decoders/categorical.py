@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributions import likelihoods
+from ..distributions.levels import Levels
 from ..limits import integer, reserve
 from ..nets import ResMLP
 from ..parts.network import NetFactory, Shape
@@ -43,4 +44,6 @@ class Categorical(Decoder):
 
     def cells(self, h: Tensor) -> Any:
         h = h.movedim(h.ndim - 1 - len(self.shape), h.ndim - 1)
-        return likelihoods.Categorical(logits=(h if self.curves is None else h @ self.curves) + self.baseline)
+        if self.curves is None:
+            return likelihoods.Categorical(logits=h + self.baseline)
+        return Levels(h, self.curves, self.baseline)

@@ -69,8 +69,7 @@ class CountRows(dist.TorchDistribution):
         if not torch.is_grad_enabled():  # the value cancels at large counts, though its gradient does not
             x, shares = precise(x, shares)
         total, (a, b) = x.sum(-1), self._betas(shares)
-        orders = (total + 1).lgamma() - (x + 1).lgamma().sum(-1)
-        found = orders + _LogBetaRatio.apply(a, b, x[..., :-1], _sum_of_later(x))
+        found = (total + 1).lgamma() - (x[..., -1] + 1).lgamma() + _LogShares.apply(a, b, x[..., :-1], _sum_of_later(x))
         return found.to(self.shares.dtype) + self.totals.log_prob(total.to(self.shares.dtype))
 
     @property
@@ -128,42 +127,48 @@ def _share_out(total: Tensor, shares: Tensor) -> Tensor:
     return torch.stack([first, counts - first], -1).flatten(-2)[..., :count]
 
 
-class _LogBetaRatio(torch.autograd.Function):
-    """The sum over the last axis of log B(a + x, b + later) − log B(a, b).
+class _LogShares(torch.autograd.Function):
+    """The sum over the last axis of log B(a + x, b + later) − log B(a, b) − log x!.
 
-    Six log-gammas would be slow, and would cancel to nothing where b is in the millions, as for a rare gene.
+    Seven log-gammas would be slow, and would cancel to nothing where b is in the millions, as for a rare gene. So each
+    is Stirling's series, log Γ(v + ½) ≈ v log v − v − v / (24 v² + 1.28), and large terms are paired before they are
+    added. The gradient is found at once, since it needs the same logarithms.
     """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, x: Tensor, later: Tensor) -> Tensor:
-        ctx.save_for_backward(a, b, x, later)
         a, b, x, later = torch.broadcast_tensors(a, b, x, later)
-        grown = a + x
-        # Γ(a + 2) = a (a + 1) Γ(a) moves a small `a` to where the series holds.
-        shift = (torch.addcmul(a, a, a).div_(torch.addcmul(grown, grown, grown))).log_()
-        return shift.add_(_log_rise(a + 2, x)).add_(_log_rise(b, a)).sub_(_log_rise(b + later, grown)).sum(-1)
+        # The v of each log-gamma, before and after the counts. Γ(a + 2) = a (a + 1) Γ(a) keeps a small `a` in range.
+        grown, own, rest = a + x, a + 1.5, b - 0.5
+        own_after, rest_after, both = own + x, rest + later, rest + a
+        both_after = rest_after + grown
+        by_own, by_both = (own_after / own).log_(), (both_after / both).log_()
+        gap, gap_after = (a / rest).log1p_(), (grown / rest_after).log1p_()
+        small, small_after, count = torch.addcmul(a, a, a), torch.addcmul(grown, grown, grown), x + 2.5
+
+        value = (small / small_after).mul_(x + 1).mul_(x + 2).div_(2).log_()
+        value.addcmul_(own, by_own).addcmul_(rest, gap).addcmul_(rest_after, gap_after, value=-1)
+        value.addcmul_(x, (own_after / both_after).div_(2.5).log_().add_(1)).addcmul_(a, by_both, value=-1)
+        value.addcmul_(count, (count / 2.5).log_(), value=-1)
+
+        by_a = by_own.sub_(by_both).addcdiv_(a + 0.5, small, value=2).addcdiv_(grown + 0.5, small_after, value=-2)
+        by_b = gap.sub_(gap_after)
+        start = value.new_full((), 2.5)
+        for before, after, gradients, sign in (
+            (own, own_after, [by_a], 1),
+            (rest, rest_after, [by_b], 1),
+            (both, both_after, [by_a, by_b], -1),
+            (start, count, [], -1),
+        ):
+            near, far = (torch.addcmul(value.new_full((), 1.28 / 24), v, v).reciprocal_() for v in (before, after))
+            value.add_(torch.addcmul(before * near, after, far, value=-1), alpha=sign / 24)
+            for gradient in gradients:
+                gradient.add_(far - near, alpha=sign / 25)
+        ctx.save_for_backward(by_a, by_b)
+        return value.sum(-1)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        a, b, x, later = torch.broadcast_tensors(*ctx.saved_tensors)
-        grown = a + x
-        by_b = _digamma_rise(b, a).sub_(_digamma_rise(b + later, grown))
-        shift = (a + 0.5).div_(torch.addcmul(a, a, a)).sub_((grown + 0.5).div_(torch.addcmul(grown, grown, grown)))
-        by_a = _digamma_rise(a + 2, x).add_(shift, alpha=2).sub_(_digamma_rise(a + b, x + later))
-        return by_a.mul_(grad[..., None]), by_b.mul_(grad[..., None]), None, None
-
-
-def _log_rise(u: Tensor, step: Tensor) -> Tensor:
-    """log Γ(u + step) − log Γ(u) by Stirling's series, for u of 2 or more."""
-    end = u + step
-    main = (step / u).log1p_().mul_(u - 0.5).addcmul_(step, end.log().sub_(1))
-    start, end = u.reciprocal(), end.reciprocal_()
-    return main.add_(end - start, alpha=1 / 12).sub_(end.pow_(3).sub_(start.pow_(3)), alpha=1 / 375)
-
-
-def _digamma_rise(u: Tensor, step: Tensor) -> Tensor:
-    """ψ(u + step) − ψ(u), from ψ(u) ≈ log(u − ½) + 1 / (24 (u − ½)²)."""
-    start = u - 0.5
-    main = (step / start).log1p_()
-    return main.add_((start + step).pow_(-2).sub_(start.pow_(-2)), alpha=1 / 25)
+        by_a, by_b = ctx.saved_tensors
+        return by_a * grad[..., None], by_b * grad[..., None], None, None

@@ -15,10 +15,10 @@ from . import format_1
 from .folder import CHECKPOINT
 
 
-def save(state: dict[str, Any], path: Path) -> None:
+def encode(state: dict[str, Any]) -> bytes:
     tensors: dict[str, Tensor] = {}
     content = {"state": files.pack(state, tensors)}
-    files.write(path, files.encode("checkpoint", tensors, content))
+    return files.encode("checkpoint", tensors, content)
 
 
 def load(folder: Path | None, processes: Processes, data: TrainingData) -> dict[str, Any] | None:

@@ -104,7 +104,6 @@ def _has_locks(folder: Path) -> bool:
     return lock is not None
 
 
-def write_config(run_dir: PathLike, config: dict[str, Any], path: Path) -> None:
-    series = _config(path.parent).get("series", Path(run_dir).expanduser().resolve().name)
-    text = json.dumps({"pyro_vae": files.FORMAT, "series": series, **config}, indent=2)
-    files.write(path, f"{text}\n".encode())
+def encode_config(run_dir: PathLike, config: dict[str, Any], folder: Path) -> bytes:
+    series = _config(folder).get("series", Path(run_dir).expanduser().resolve().name)
+    return (json.dumps({"pyro_vae": files.FORMAT, "series": series, **config}, indent=2) + "\n").encode()

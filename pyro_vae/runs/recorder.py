@@ -1,11 +1,9 @@
 """Keeps a run in a folder, and finds there the run that a call resumes."""
 
 import sys
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +20,9 @@ from ..training.plan import Request, make_plan
 from ..training.processes import Processes
 from . import checkpoint, folder, saving
 from .pictures import Drawing, Pictures
+from .writer import Contents, Writer
 
-Writers = dict[str, Callable[[Path], Any]]  #: how to write each file, by its name
+CHART_SECONDS = 30  #: between redrawings of the charts, each of which can take longer than an epoch of small data
 
 
 class RunFolder:
@@ -35,12 +34,19 @@ class RunFolder:
         self.saved: dict[str, Any] | None = None
         self.finished = False  # the folder holds the whole of a run that has ended
         self.config: dict[str, Any] = {}
+        self.charts_due = 0.0  # in the run's seconds
 
     @contextmanager
     def claim(self, processes: Processes) -> Iterator[None]:
         self.processes = processes
-        with folder.claim(self.run_dir, self.resume) if processes.leads else nullcontext() as self.path:
+        if not processes.leads:
             yield
+            return
+        with folder.claim(self.run_dir, self.resume) as self.path, Writer(self.path) as self.writer:
+            try:
+                yield
+            finally:  # also after Ctrl-C, and before the lock is given up
+                self.wait()
 
     def saved_state(self, tracer: Tracer, data: TrainingData, request: Request) -> dict[str, Any] | None:
         columns = {"columns": data.rows.schema.columns, "context_columns": data.rows.schema.context_columns}
@@ -73,7 +79,7 @@ class RunFolder:
             checkpoint.compare({"optimizer": self.saved["config"]["optimizer"]}, self.config)
             self.finished = self.saved["finished"]
         elif self.path is not None:
-            folder.write_config(self.run_dir, self.config, self.path / folder.CONFIG)
+            files.write(self.path / folder.CONFIG, folder.encode_config(self.run_dir, self.config, self.path))
 
     def before_run(self, loop: Loop) -> None:
         resumed, self.saved = self.saved is not None, None
@@ -88,61 +94,53 @@ class RunFolder:
             examples = loop.sample if loop.val is None else loop.val.sample(max(64, loop.val.block // 64))
         self.pictures = Pictures(loop.model, loop.sample, examples)
         if resumed and not self.finished:  # it may have been killed between its checkpoint and its other files
-            config: Writers = {folder.CONFIG: partial(folder.write_config, self.run_dir, self.config)}
+            config: Contents = {folder.CONFIG: folder.encode_config(self.run_dir, self.config, self.path)}
             self._write(loop, config | self._results(loop) | self._drawn(loop, self.pictures.sheets(len(loop.history))))
 
     def after_epoch(self, loop: Loop) -> None:
         if self.path is None:
             return
+        self.wait()  # matplotlib is not safe in two threads at once
         history = loop.history
         drawings = self.pictures.sheets(len(history))
-        # A chart can take longer than an epoch of small data, so charts are drawn ever more rarely.
-        if len(history).bit_count() == 1 or (len(history) % 8 == 0 and history.seconds[-1] > 5 * len(history)):
+        if history.seconds[-1] >= self.charts_due:
             drawings |= self.pictures.charts(history)
+            self.charts_due = history.seconds[-1] + CHART_SECONDS
         # The checkpoint comes first, so that a model without one is never a run that was merely killed.
         self._write(loop, self._checkpoint(loop, finished=False) | self._results(loop) | self._drawn(loop, drawings))
 
     def after_run(self, loop: Loop) -> None:
         if self.path is None:
             return
-        writers = self._results(loop) | self._drawn(loop, self.pictures.charts(loop.history))
+        self.wait()
+        contents = self._results(loop) | self._drawn(loop, self.pictures.charts(loop.history))
         if self.finished:
-            self._write(loop, {name: write for name, write in writers.items() if not (self.path / name).exists()})
-        elif self._write(loop, writers):
+            contents = {name: content for name, content in contents.items() if not (self.path / name).exists()}
+        self._write(loop, contents)
+        if self.writer.wait() and not self.finished:
             self._write(loop, self._checkpoint(loop, finished=True))
 
-    def _checkpoint(self, loop: Loop, finished: bool) -> Writers:
-        state = loop.get_state() | {"config": self.config, "finished": finished}
-        return {folder.CHECKPOINT: partial(checkpoint.save, state)}
+    def wait(self) -> None:
+        if self.path is not None:
+            self.writer.wait()
 
-    def _results(self, loop: Loop) -> Writers:
-        return {folder.MODEL: partial(saving.save, loop.model), folder.METRICS: partial(_write_metrics, loop.history)}
+    def _checkpoint(self, loop: Loop, finished: bool) -> Contents:
+        return {folder.CHECKPOINT: checkpoint.encode(loop.get_state() | {"config": self.config, "finished": finished})}
 
-    def _drawn(self, loop: Loop, drawings: dict[str, Drawing]) -> Writers:
-        def draw(drawing: Drawing, path: Path) -> None:
+    def _results(self, loop: Loop) -> Contents:
+        return {folder.MODEL: saving.encode(loop.model), folder.METRICS: _metrics(loop.history)}
+
+    def _drawn(self, loop: Loop, drawings: dict[str, Drawing]) -> Contents:
+        pictures: Contents = {}
+        for name, drawing in drawings.items():
             with seeded(0, loop.device):  # the same noise at every epoch
-                drawing().save(path)
+                pictures[name] = drawing()
+        return pictures
 
-        return {name: partial(draw, drawing) for name, drawing in drawings.items()}
-
-    def _write(self, loop: Loop, writers: Writers) -> bool:
-        """Write each file that can be. A full disk, or a file that is open elsewhere, is no reason to lose the rest."""
-        assert self.path is not None
-        errors = []
-        for name, write in writers.items():
-            try:
-                write(self.path / name)
-            except OSError as error:
-                errors.append(str(error))
-        if errors:
-            warnings.warn(
-                f"epoch {len(loop.history)} was not wholly recorded ({'; '.join(errors)}). The model in memory is "
-                "whole, and vae.save can write it elsewhere",
-                stacklevel=2,
-            )
-        return not errors
+    def _write(self, loop: Loop, contents: Contents) -> None:
+        self.writer.write(contents, len(loop.history))
 
 
-def _write_metrics(history: History, path: Path) -> None:
+def _metrics(history: History) -> bytes:
     lines = [("epoch", *COLUMNS), *((epoch, *row) for epoch, row in enumerate(history.rows(), 1))]
-    files.write(path, "".join(",".join(map(str, line)).replace("nan", "") + "\n" for line in lines).encode())
+    return "".join(",".join(map(str, line)).replace("nan", "") + "\n" for line in lines).encode()

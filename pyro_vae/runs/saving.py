@@ -1,7 +1,6 @@
 """A model's file: its weights, and the arguments that rebuild it."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -35,10 +34,9 @@ def describe(model: Model) -> dict[str, Any]:
     return {"arguments": config | settings, "dtype": str(first_tensor(model).dtype), **subclass}
 
 
-def save(model: Model, path: PathLike) -> Path:
+def encode(model: Model) -> bytes:
     with turn:  # not halfway through another thread's step
-        content = files.encode("model", model.state_dict(), describe(model) | {"learned": learning.get_record(model)})
-    return files.write(path, content)
+        return files.encode("model", model.state_dict(), describe(model) | {"learned": learning.get_record(model)})
 
 
 def load(cls: type[M], path: PathLike, given: dict[str, Any]) -> M:

@@ -35,6 +35,9 @@ class Recorder(Protocol):
 
     def after_run(self, loop: "Loop") -> None: ...
 
+    def wait(self) -> None:
+        """Return once the epochs so far are on record."""
+
 
 class Loop:
     """Carries out one run. All of its randomness follows from `seed`. Making it leaves the weights as they are.
@@ -132,10 +135,13 @@ class Loop:
         total, done = plan.epochs * plan.steps, len(history) * plan.steps
         try:
             with Bar(total, self._status, initial=done, unit="step", disable=not (progress and processes.leads)) as bar:
+                if plan.compiled and not self.is_over():
+                    bar.announce("compiling the step, which may take a minute the first time")
                 while not self.is_over():
-                    bar.set_description(f"epoch {len(history) + 1}/{plan.epochs}", refresh=False)
                     self._train(sources[len(history) % len(sources)], bar)
                     self._close_epoch(began, recorder)
+                    if callbacks and recorder is not None:  # they may read the files
+                        recorder.wait()
                     for callback in callbacks if processes.leads else ():
                         callback(self.model, history)
                     processes.wait_for_leader()
@@ -162,6 +168,8 @@ class Loop:
                 trainer.number = epoch * plan.steps + min(taken, plan.steps - 1)
                 with uninterrupted():
                     trainer.step(*(batch if isinstance(batch, Batch) else [batch]), wait=False)
+                if not taken:
+                    bar.set_description(f"epoch {epoch + 1}/{plan.epochs}", refresh=False)
                 taken += 1
                 bar.update()
                 if taken % 256 == 0 and trainer.streak >= DIVERGED:

@@ -1,6 +1,6 @@
 """Optimizers behind Pyro's interface, which no non-finite gradient gets past."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ..nets import Net
 from .plan import Plan
+
+EPSILON = 1e-8
 
 
 def _kernel_can_skip(tensor: Tensor) -> bool:
@@ -26,10 +28,11 @@ class AdamW(PyroOptim):
     def __init__(self, model: nn.Module, weights: list[nn.Parameter], grads: list[Tensor], plan: Plan):
         self.plan = plan
         self.count = torch.zeros((), dtype=torch.float32, device=weights[0].device)
-        # On a GPU the rate is a tensor, since a CUDA graph would freeze a Python number.
-        self.lr: Any = torch.zeros_like(self.count) if self.count.is_cuda else 0.0
+        # A CUDA graph or a compiler would freeze a Python number.
+        self.lr: Any = torch.zeros_like(self.count) if self.count.is_cuda or plan.compiled else 0.0
         self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
         decayed = {p for net in model.modules() if isinstance(net, Net) for p in net.parameters() if p.ndim > 1}
+        self.weights, self.decays = weights, [plan.weight_decay if weight in decayed else 0.0 for weight in weights]
         tensors: list[Any] = [weights, grads, *self.moments]
         self.groups: list[Any] = [
             (decay, [[column[k] for k in members] for column in tensors])
@@ -48,7 +51,7 @@ class AdamW(PyroOptim):
         excess = (norm / plan.clip).clamp_(min=1).float()
         skip: Tensor | None = (~finite).float()
         self.count += finite
-        # UserOptimizer a scale, the kernel writes every gradient back. On the CPU, looking first is no wait.
+        # Given a scale, the kernel writes every gradient back. On the CPU, looking first is no wait.
         scale = None if excess.is_cpu and excess == 1 else excess
         if not _kernel_can_skip(norm):
             if not finite:
@@ -65,12 +68,27 @@ class AdamW(PyroOptim):
                 beta1=plan.betas[0],
                 beta2=plan.betas[1],
                 weight_decay=decay,
-                eps=1e-8,
+                eps=EPSILON,
                 amsgrad=False,
                 maximize=False,
                 grad_scale=scale,
                 found_inf=skip,
             )
+
+    @torch.no_grad()
+    def spelled_out(self, grads: Sequence[Tensor], norm: Tensor, finite: Tensor) -> None:
+        """The same update from these gradients, as plain operations that a compiler can fuse with their neighbours."""
+        assert self.plan.betas and self.plan.clip
+        (beta1, beta2), shrink = self.plan.betas, (self.plan.clip / norm).clamp(max=1)
+        self.count += finite
+        count = self.count.clamp(min=1)
+        rate, boost = self.lr * finite, (1 - beta2**count).rsqrt()
+        stride = rate / (1 - beta1**count)
+        for weight, grad, mean, square, decay in zip(self.weights, grads, *self.moments, self.decays, strict=True):
+            grad = grad * shrink
+            mean.copy_(torch.where(finite, beta1 * mean + (1 - beta1) * grad, mean))
+            square.copy_(torch.where(finite, beta2 * square + (1 - beta2) * grad * grad, square))
+            weight.copy_(weight * (1 - rate * decay) - stride * mean / (square.sqrt() * boost + EPSILON))
 
     def describe(self) -> dict[str, Any]:
         return {}  # the plan says it all

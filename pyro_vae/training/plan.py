@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from pyro.infer import ELBO
 
+from ..backends.compiled import has_compiler
 from ..backends.kernels import has_bf16
 from ..data import Rows
 from ..inference.tracer import Tracer
@@ -25,6 +26,7 @@ HIDING = 0.125  #: with `missing=True`, this share of the rows lose random cells
 DECAYING = "linear rise over 100 steps or a twentieth of the run, then linear decay to zero"
 CONSTANT = "linear rise over 100 steps or fewer, then constant"
 CAPTURE_STEPS = 200  #: a shorter run does not repay the capture of its step
+COMPILE_STEPS = 30_000  #: compiling takes as long as it saves over 10,000 to 35,000 steps, whatever the model
 CAPTURE_WIDTH = 2**14  #: with this many numbers for a row, Python's share of a step is slight and recording is costly
 CAPTURE_CELLS = 2**25  #: skip GPU capture above this many activations in a batch
 
@@ -44,6 +46,7 @@ class Request:
     only: str | None = None
     precision: str = "auto"
     free_bits: float = 0.0
+    compile: bool | None = None
     own_loop: bool = False  #: the caller takes the steps, so without `epochs` the run has no known end
 
     def __post_init__(self) -> None:
@@ -66,6 +69,8 @@ class Request:
         _draws(self.objective)
         if self.precision not in ("auto", "float32"):
             raise ValueError(f"precision must be 'auto' or 'float32', not {self.precision!r}")
+        if self.compile not in (None, True, False):
+            raise ValueError(f"compile must be True, False or None, not {self.compile!r}")
         if self.only not in (None, "prior"):
             raise ValueError(f"only must be 'prior' or None, not {self.only!r}")
         if self.only and (self.objective != "elbo" or self.beta != 1 or self.warmup or self.free_bits):
@@ -134,6 +139,7 @@ class Plan:
     weight_decay: float | None = None
     clip: float | None = None
     free_bits: float = 0.0
+    compiled: bool = False
     hiding: float = 0.0  #: the share of each batch's rows that lose random cells
 
     def captured_sizes(self) -> list[int]:
@@ -146,7 +152,7 @@ def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: 
     """Choose what the request leaves open, or take a `saved` run's choices. Nothing here depends on a timing."""
     model, width, anchor = tracer.model, tracer.structure.width, first_tensor(tracer.model)
     plan = _choose(request, tracer, rows, stops) if saved is None else Plan(**saved)
-    # These two follow from the machine, which may change between the sittings of a run.
+    # The rest follows from the machine, which may change between the sittings of a run.
     trained = model.prior if plan.only else model
     largest = max((p.numel() for net in trained.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
     places = math.prod(model.config.grid[1:])  # a convolution uses its weights at each
@@ -154,11 +160,33 @@ def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: 
     cells = width * plan.batch_size * plan.draws
     light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and width < CAPTURE_WIDTH
     repays_capture = light and plan.epochs * plan.steps >= CAPTURE_STEPS and not isinstance(request.objective, ELBO)
+    captured = repays_capture and may_record(model, plan.only)
+    if request.compile:
+        _require_compilable(model, request)
+    # Compiled code rounds otherwise, so a resumed run does as it did. One that may stop early has no known length.
+    repays_compile = plan.compiled if saved else plan.epochs * plan.steps >= COMPILE_STEPS and not plan.patience
+    unasked = request.compile is None and repays_compile and captured and anchor.is_cpu and has_compiler()
     return replace(
         plan,
         bf16=plan.precision == "auto" and anchor.dtype == torch.float32 and repays_bf16 and has_bf16(anchor.device),
-        captured=repays_capture and may_record(model, plan.only),
+        captured=captured or bool(request.compile),
+        compiled=unasked or bool(request.compile),
     )
+
+
+def _require_compilable(model: Model, request: Request) -> None:
+    device = first_tensor(model).device.type
+    if isinstance(request.objective, ELBO):
+        raise ValueError("compile=True cannot record a Pyro ELBO, which reads its loss in Python: use objective='elbo'")
+    if not may_record(model, request.only):
+        raise ValueError(
+            "compile=True needs a step that can be recorded: the model and each of its parts must be capturable, "
+            "and have no hooks"
+        )
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"compile=True works on a CPU or with CUDA, not on {device!r}")
+    if device == "cpu" and not has_compiler():
+        raise ValueError("compile=True needs a C++ compiler: install g++, clang++ or Visual Studio's cl, or set CXX")
 
 
 def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:

@@ -1,6 +1,6 @@
 """One step of stochastic variational inference, which need not wait for the device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from pyro.infer import ELBO, SVI
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .. import backends
 from ..backends.kernels import FastProducts
@@ -72,7 +73,7 @@ class Trainer(SVI):
         self.statistics: list[tuple[Tensor, Tensor]] = []
         # An exchange between processes and a caller's optimizer are Python, so a back end cannot launch them.
         self.launches_update = processes.size == 1 and given is None
-        self.backend = backends.choose(vae, ())
+        self.backend = backends.choose(anchor.device, self._state, plan.compiled)
         self.snapshot: list[Any] = []  # what the back end's recordings take for granted
         self.snapshot_step = -2
         self.prepared = False
@@ -152,6 +153,13 @@ class Trainer(SVI):
     def _has_same_weights(self) -> bool:
         return list(map(id, self._trainable())) == list(map(id, self.weights))
 
+    def _state(self) -> list[Tensor]:
+        """What a recorded function changes, beside the buffer."""
+        if not self.plan.compiled or not self.launches_update:
+            return list(self.vae.buffers())
+        counts = [self.totals, self.before_skip, self.streak, *(kept for _, kept in self.statistics)]
+        return [*self.vae.buffers(), *self.weights, *tree_leaves(self.optim.get_state()), *counts]
+
     def _resting(self) -> list[nn.Module]:
         return [module for module in self.vae.children() if self.plan.only and module is not self.vae.prior]
 
@@ -192,14 +200,16 @@ class Trainer(SVI):
 
     def _work(self, read: Callable[..., Batch], *inputs: Tensor) -> None:
         tensors = read(*inputs).tensors()
+        whole = self.launches_update and self.backend.fuses(len(tensors[0]))
         # One row has no batch statistics, so a batch norm uses its running ones.
         with mode(self.norms, False) if len(tensors[0]) == 1 else nullcontext():
-            self.backend.compute(self._differentiate, *tensors)
-        if self.launches_update:
+            self.backend.compute(self._whole_step if whole else self._differentiate, *tensors)
+        if self.launches_update and not whole:
             self._update()
 
-    def _differentiate(self, x: Tensor, y: Tensor | None = None) -> None:
-        """Fill the buffer. Every row weighs the same, also in a short last batch."""
+    def _gradients(self, x: Tensor, y: Tensor | None) -> Sequence[Tensor]:
+        """Fill in the figures, and give the gradients. Every row weighs the same, also in a short last batch."""
+        grads: Sequence[Tensor] = self.grads
         if isinstance(self.objective, StockObjective):
             self.gradient.zero_()
             loss = self.objective.measure(self.model, self.guide, x, y)
@@ -207,23 +217,40 @@ class Trainer(SVI):
         else:
             loss = self.objective.measure(self.model, self.guide, x, y)
             grads = torch.autograd.grad(loss.surrogate / self.plan.batch_size, self.weights, materialize_grads=True)
-            with torch.no_grad():  # in torch 2.9 the zeros of an unused weight require a gradient
-                if x.is_cuda:  # one launch for all
-                    torch._foreach_copy_(self.grads, [grad.contiguous() for grad in grads])
-                else:  # one by one, so that a replay can merge each copy with the cast before it
-                    for slot, grad in zip(self.grads, grads, strict=True):
-                        slot.copy_(grad)
         counts = (torch.full_like(loss.kl, count) for count in (x.shape[0], 0))
         self.figures.copy_(torch.stack([loss.negative_elbo, loss.kl, loss.surrogate.detach(), *counts]))
+        return grads
+
+    def _differentiate(self, x: Tensor, y: Tensor | None = None) -> None:
+        """Fill the buffer."""
+        grads = self._gradients(x, y)
+        if grads is self.grads:
+            return
+        with torch.no_grad():  # in torch 2.9 the zeros of an unused weight require a gradient
+            if x.is_cuda:  # one launch for all
+                torch._foreach_copy_(self.grads, [grad.contiguous() for grad in grads])
+            else:  # one by one, so that a replay can merge each copy with the cast before it
+                for slot, grad in zip(self.grads, grads, strict=True):
+                    slot.copy_(grad)
 
     def _update(self) -> None:
-        """Apply the buffer to the weights and the totals, unless something in it is not finite."""
+        """Apply the buffer."""
         self.processes.add(self.buffer)
-        norm = torch.dot(self.gradient, self.gradient).sqrt_()
+        self._apply(self.optim, torch.dot(self.gradient, self.gradient))
+
+    def _whole_step(self, x: Tensor, y: Tensor | None = None) -> None:
+        """`_differentiate` and `_update` for a compiler, which is faster without the detour through the buffer."""
+        grads = [grad.detach() for grad in self._gradients(x, y)]
+        squares = torch.stack([grad.square().sum() for grad in grads]).sum()
+        self._apply(partial(self.optim.spelled_out, grads), squares)
+
+    def _apply(self, optimize: Callable[[Tensor, Tensor], None], squared_norm: Tensor) -> None:
+        """Change the weights and the totals, unless the gradient or a figure is not finite."""
+        norm = squared_norm.sqrt_()
         finite = (norm + self.figures.sum()).abs_() < torch.inf
-        self.optim(norm, finite)
+        optimize(norm, finite)
         self.totals += torch.where(finite, self.figures, self.one_skip)
         self.before_skip += self.totals[-1] == 0
         self.streak.add_(1).masked_fill_(finite, 0)
         for tensor, kept in self.statistics:
-            tensor.copy_(torch.where(finite, tensor, kept, out=kept))
+            tensor.copy_(kept.copy_(torch.where(finite, tensor, kept)))

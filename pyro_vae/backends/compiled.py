@@ -1,0 +1,95 @@
+"""Hands recorded operations to Inductor, torch's compiler, which fuses the small ones."""
+
+import operator
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..runtime import CPU
+from .capture import record, rehearsal
+from .kernels import suits_onednn
+from .replay import FixedMemory
+
+aten = torch.ops.aten
+
+
+class Compiled(FixedMemory):
+    """The compiling back end for a CPU. What it does not compile, it replays."""
+
+    def record(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
+        if not self.fuses(len(inputs[0])):
+            return super().record(function, inputs)
+        with rehearsal(self.state(), CPU):
+            module = record(function, inputs)
+            try:
+                compiled = compile_graph(module, inputs)
+                compiled(*inputs)  # some faults show only now
+                return compiled
+            except Exception as error:  # Inductor and the C++ compiler raise many kinds
+                cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+        warnings.warn(f"the step could not be compiled, so training goes on without that ({cause})", stacklevel=2)
+        self.compiles = False
+        return function
+
+
+def has_compiler() -> bool:
+    """Whether the C++ compiler is there that Inductor looks for."""
+    return bool(shutil.which(os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))))
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable:
+    """The same function, compiled. Inductor keeps the result on disk, and finds it there for an equal graph."""
+    from torch._inductor import compile  # slow to import
+
+    _route_products(module.graph)
+    lasting = _lift_tensors(module)
+    for node in module.graph.nodes:  # Inductor chooses its own strides, so the recorded ones must not bind it
+        node.meta.clear()
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    module.recompile()
+    options = {
+        "cpp_wrapper": inputs[0].is_cpu,  # a CUDA graph spares a GPU the Python between kernels
+        "fallback_random": True,  # so that the noise is that of the plain step
+        "compile_threads": 1,  # more would start a pool of processes, which outlives the run
+    }
+    with torch.no_grad():
+        compiled = compile(module, [*inputs, *lasting], options)
+    return torch.no_grad()(lambda *inputs: compiled(*inputs, *lasting))
+
+
+def _lift_tensors(module: fx.GraphModule) -> list[Tensor]:
+    """Turn the tensors that the graph holds into further inputs. Inductor would take them for constants."""
+    graph = module.graph
+    last = graph.find_nodes(op="placeholder")[-1]
+    found: dict[Any, tuple[fx.Node, Tensor]] = {}
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = operator.attrgetter(node.target)(module)
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        if key not in found:
+            with graph.inserting_after(last):
+                last = graph.placeholder(f"lasting_{len(found)}")
+            found[key] = last, tensor.detach()
+        node.replace_all_uses_with(found[key][0])
+        graph.erase_node(node)
+    for name in [*module._parameters, *module._buffers]:
+        delattr(module, name)
+    return [tensor for _, tensor in found.values()]
+
+
+def _route_products(graph: fx.Graph) -> None:
+    """Send large float32 products through oneDNN, where that is the faster library."""
+    for node in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
+        *bias, left, right = node.args
+        shapes = [argument.meta["val"] for argument in node.args]
+        if not node.kwargs and suits_onednn(shapes[-2], shapes[-1].t()) and all(b.ndim == 1 for b in shapes[:-2]):
+            with graph.inserting_before(node):
+                weight = graph.call_function(aten.t.default, (right,))
+            node.target = torch.ops.mkldnn._linear_pointwise.default
+            node.args = (left, weight, bias[0] if bias else None, "none", [], "")
