@@ -51,15 +51,13 @@ def whole_fit(seed: int, model: str, training: str) -> list[float]:
     return json.loads(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout)
 
 
-def ours(x: torch.Tensor, prior: str, setup: tuple, precision: str) -> Callable[[], float]:
+def ours(x: torch.Tensor, prior: str, setup: tuple, **options: object) -> Callable[[], float]:
     """Milliseconds a step, over the epochs of a `fit` call after its first."""
     hidden, latent, batch = setup
     vae = VAE(prior, latent=latent, net=("mlp", {"hidden": hidden}))
 
     def measure() -> float:
-        times = vae.fit(
-            x, epochs=4, batch_size=batch, lr=1e-3, precision=precision, device=DEVICE, progress=False
-        ).seconds
+        times = vae.fit(x, epochs=4, batch_size=batch, lr=1e-3, device=DEVICE, progress=False, **options).seconds
         return 1000 * (times[-1] - times[0]) / 3 / (len(x) // batch)
 
     return measure
@@ -72,9 +70,10 @@ def theirs(make: Callable, x: torch.Tensor, setup: tuple, **options: bool) -> Ca
 
 
 def table(title: str, unit: str, results: dict[str, list[float]]) -> None:
-    print(f"{title}\n\n| contender | {unit} | times that of pyro_vae |\n|---|---|---|")
+    first = next(iter(results))
+    print(f"{title}\n\n| contender | {unit} | times that of {first} |\n|---|---|---|")
     for name, values in results.items():
-        print(f"| {name} | {spread(values)} | {spread(ratios(values, results['pyro_vae']))} |")
+        print(f"| {name} | {spread(values)} | {spread(ratios(values, results[first]))} |")
     print(flush=True)
 
 
@@ -83,10 +82,11 @@ def steps() -> None:
     for title, prior, setup, count in [
         ("The flow-prior architecture", "maf", LARGE, large_steps),
         ("The same networks with a normal prior", "normal", LARGE, large_steps),
-        ("784-400-20 at batch 128", "normal", SMALL, 400),
+        ("784-400-20 at batch 128", "normal", SMALL, 200),
     ]:
         x = train.x[: count * setup[2]]
-        contenders = {name: ours(x, prior, setup, precision) for name, precision in PRECISIONS.items()}
+        contenders = {"pyro_vae, compiled": ours(x, prior, setup, compile=True)}
+        contenders |= {name: ours(x, prior, setup, precision=precision) for name, precision in PRECISIONS.items()}
         if prior == "maf":
             contenders["yardstick"] = theirs(peers.yardstick, x, setup)
         else:

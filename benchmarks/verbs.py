@@ -1,51 +1,94 @@
 """Each verb on one row and on many, each part's step, recording, scaling, memory and the import."""
 
 import argparse
+import runpy
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import scipy.sparse
 import torch
 from common import header, seconds, spread
 
-from pyro_vae import VAE, History, datasets
+from pyro_vae import VAE, compare, datasets
+from pyro_vae.estimator import VAEEstimator
 from pyro_vae.registry import PRIORS
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["verbs", "steps", "recording", "process"])
-parser.add_argument("--rows", type=int, default=100_000)
+parser.add_argument("parts", nargs="*", default=["verbs", "around", "steps", "recording", "process"])
+parser.add_argument("--rows", type=int, default=10_000)
 args = parser.parse_args()
 train, test = datasets.mnist()
 
 
+def frame(count: int) -> pd.DataFrame:
+    """Sixteen numbers and seven categories, with a twentieth of the numbers missing."""
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(count, 5)) @ rng.normal(size=(5, 23)) + rng.normal(size=(count, 23))
+    numbers = {f"n{k}": np.where(rng.random(count) < 0.05, np.nan, values[:, k].round(2)) for k in range(16)}
+    return pd.DataFrame(numbers | {f"c{k}": pd.cut(values[:, k], 4, labels=list("abcd")) for k in range(16, 23)})
+
+
+def cases() -> dict[str, tuple[VAE, object]]:
+    """Each model with its rows. The slow ones get fewer."""
+    digits, labels = train.x[: args.rows], train.y[: args.rows]
+    found = {prior: (VAE(prior), digits) for prior in PRIORS if prior != "pyramid"}
+    found |= {f"net {net}": (VAE(net=net), digits) for net in ("mlp", "conv")}
+    found |= {f"encoder {encoder}": (VAE(encoder=encoder), digits) for encoder in ("full", "iaf")}
+    found["maf given a label"] = VAE("maf", classes=10, conditioned=("prior", "encoder")), (digits, labels)
+    two_sites = runpy.run_path(str(Path(__file__).parents[1] / "examples/hierarchy.py"))["TwoLevelVAE"]
+    found["two sites"] = two_sites(), digits
+    counts = scipy.sparse.csr_matrix(np.random.default_rng(0).poisson(0.1, (args.rows // 5, 3000)))
+    photos = torch.randint(256, (args.rows // 20, 3, 40, 56), dtype=torch.uint8)
+    for name, x in {"table": frame(args.rows), "counts": counts, "photographs": photos}.items():
+        found[name] = VAE.from_data(x).initialize(x), x
+    found["photographs, flow_matching"] = found["photographs"][0].with_prior("flow_matching"), photos[:50]
+    found["photographs, categorical"] = VAE(decoder="categorical", shape=photos.shape[1:]), photos[:50]
+    return found
+
+
 def verbs() -> None:
-    digits = train.x[torch.arange(args.rows) % len(train)]
-    table = torch.randn(args.rows, 47, dtype=torch.float64)
-    holed = table.masked_fill(torch.rand_like(table) < 0.1, torch.nan)
-    cases = {prior: (VAE(prior), digits) for prior in PRIORS}
-    cases |= {f"net {net}": (VAE(net=net), digits) for net in ("mlp", "conv")}
-    cases |= {f"encoder {encoder}": (VAE(encoder=encoder), digits) for encoder in ("full", "iaf")}
-    cases["table of 47"] = VAE("maf", decoder="gaussian", shape=47, missing=True), holed
-    cases["3×45×37 images"] = (
-        VAE(decoder="continuous_bernoulli", shape=(3, 45, 37)),
-        torch.rand(1, 3, 45, 37).expand(args.rows // 10, -1, -1, -1),
+    print("ms for one row / µs a row for many; one draw a row\n")
+    print(
+        "| model | embed | reconstruct | sample | log_prob | anomaly | impute | save and load, ms |\n"
+        + "|---" * 8
+        + "|"
     )
-    print(f"ms for one row / µs a row for {args.rows:,} (a tenth of that for the last); one draw a row\n")
-    print("| model | embed | reconstruct | generate | log_prob | impute | save, ms | load, ms |\n" + "|---" * 8 + "|")
-    for name, (vae, x) in cases.items():
-        works = [vae.embed, vae.reconstruct, lambda x, vae=vae: vae.generate(len(x)), partial(vae.log_prob, samples=1)]
-        works += [partial(vae.impute, samples=1)] if vae.missing else []
-        cells = [
-            f"{1e3 * min(seconds(partial(work, x[:1])) for _ in range(5)):.1f} / "
-            f"{1e6 * seconds(partial(work, x)) / len(x):.1f}"
-            for work in works
-        ]
+    for name, (vae, data) in cases().items():
+        x, one = (data[0], tuple(part[:1] for part in data)) if vae.classes else (data, data[:1])
+
+        def sample(data: object, vae: VAE = vae) -> None:
+            vae.sample(len(data[1]), data[1]) if vae.classes else vae.sample(data.shape[0])
+
+        cells = []
+        for work in (vae.embed, vae.reconstruct, sample, partial(vae.log_prob, samples=1), vae.anomaly, vae.impute):
+            try:
+                single = min(seconds(partial(work, one)) for _ in range(2))
+                cells.append(f"{1e3 * single:.1f} / {1e6 * seconds(partial(work, data)) / x.shape[0]:.0f}")
+            except ValueError:  # the model has no such verb
+                cells.append("")
         with tempfile.TemporaryDirectory() as folder:
-            files = [f"{1e3 * seconds(partial(work, Path(folder, 'model'))):.0f}" for work in (vae.save, VAE.load)]
-        print("|", " | ".join([name, *cells, *[""] * (5 - len(cells)), *files]), "|", flush=True)
+            files = seconds(lambda vae=vae: type(vae).load(vae.save(Path(folder, "model"))))
+        print("|", " | ".join([name, *cells, f"{1e3 * files:.0f}"]), "|", flush=True)
+
+
+def around() -> None:
+    """What `VAEEstimator` and `compare` add to the calls that they make."""
+    x, options = frame(2000), {"epochs": 5, "progress": False}
+    VAE.from_data(x).fit(x, **options)  # so that lazy imports are not timed
+    vae = VAE.from_data(x)
+    fit, evaluate = seconds(lambda: VAE.from_data(x).fit(x, **options)), seconds(lambda: vae.evaluate(x, 5))
+    estimator = VAEEstimator(epochs=5)
+    print(f"\nfrom_data and fit: {fit:.2f} s; VAEEstimator.fit: {seconds(lambda: estimator.fit(x)):.2f} s")
+    for rows in (x[:1], x):
+        times = [min(seconds(partial(work, rows)) for _ in range(3)) for work in (vae.embed, estimator.transform)]
+        print(f"{len(rows)} rows: embed {1e3 * times[0]:.1f} ms, transform {1e3 * times[1]:.1f} ms")
+    taken = seconds(lambda: compare({"default": {}}, x, x, seeds=2, samples=5, **options))
+    print(f"compare takes {taken / 2 / (fit + evaluate):.2f} times as long as its calls of fit and evaluate")
 
 
 def steps() -> None:
@@ -54,7 +97,7 @@ def steps() -> None:
         return 1000 * (times[-1] - times[0]) / 150
 
     # vamp with iaf is left out: it inverts the flow for each pair of a row and a pseudo-input, which is far slower.
-    pairs = [*((prior, "diagonal") for prior in PRIORS), ("maf", "full"), ("maf", "iaf"), ("vamp", "full")]
+    pairs = [*((prior, "diagonal") for prior in PRIORS if prior != "pyramid"), ("maf", "full"), ("maf", "iaf")]
     results = {pair: step(*pair) for pair in pairs}
     print("\n| prior | encoder | ms a step | times maf with diagonal |\n|---|---|---|---|")
     for (prior, encoder), ms in results.items():
@@ -62,18 +105,15 @@ def steps() -> None:
 
 
 def recording() -> None:
-    """An epoch is recorded between its entry in `history.seconds` and the callbacks."""
-    vae, gaps = VAE("maf"), []
+    """A small table is the worst case: its epochs are far shorter than the drawing of a chart."""
+    x = frame(300)
 
-    def note(vae: VAE, history: History) -> None:
-        gaps.append(time.perf_counter() - start - history.seconds[-1])
+    def run(folder: str | None) -> float:
+        return seconds(lambda: VAE.from_data(x).fit(x, run_dir=folder, progress=False))
 
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        history = vae.fit(train, test, run_dir=folder, callbacks=[note], progress=False)
-        total = time.perf_counter() - start
-    cost = sum(gaps[:-1]) + total - history.seconds[-1]
-    print(f"\nThe default run takes {total:.0f} s, of which recording is {cost:.1f} s: {cost / total:.1%}")
+        _, recorded, plain = (run(place) for place in (f"{folder}/first", f"{folder}/second", None))
+    print(f"\nA table of 300 rows takes {plain:.1f} s, and {recorded / plain:.2f} times that with run_dir")
 
 
 def fresh(setup: str, work: str) -> tuple[float, float]:

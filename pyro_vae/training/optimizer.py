@@ -79,16 +79,25 @@ class AdamW(PyroOptim):
     def spelled_out(self, grads: Sequence[Tensor], norm: Tensor, finite: Tensor) -> None:
         """The same update from these gradients, as plain operations that a compiler can fuse with their neighbours."""
         assert self.plan.betas and self.plan.clip
-        (beta1, beta2), shrink = self.plan.betas, (self.plan.clip / norm).clamp(max=1)
         self.count += finite
-        count = self.count.clamp(min=1)
-        rate, boost = self.lr * finite, (1 - beta2**count).rsqrt()
-        stride = rate / (1 - beta1**count)
+        (beta1, beta2), count, taken = self.plan.betas, self.count.clamp(min=1), finite.to(norm.dtype)
+        correction = (1 - beta2**count).sqrt()
+        scalars = [
+            taken,
+            (self.plan.clip / norm).clamp(max=1),
+            taken * self.lr,
+            taken * self.lr * correction / (1 - beta1**count),
+            EPSILON * correction,
+            taken * (1 - beta1),
+            taken * (1 - beta2),
+        ]
+        # Stacked, they are computed once. Inductor would otherwise repeat their powers and roots for each weight.
+        taken, shrink, rate, stride, epsilon, new_mean, new_square = torch.stack([s.to(norm.dtype) for s in scalars])
         for weight, grad, mean, square, decay in zip(self.weights, grads, *self.moments, self.decays, strict=True):
-            grad = grad * shrink
-            mean.copy_(torch.where(finite, beta1 * mean + (1 - beta1) * grad, mean))
-            square.copy_(torch.where(finite, beta2 * square + (1 - beta2) * grad * grad, square))
-            weight.copy_(weight * (1 - rate * decay) - stride * mean / (square.sqrt() * boost + EPSILON))
+            grad = torch.where(taken > 0, grad * shrink, 0)
+            mean += new_mean * (grad - mean)
+            square += new_square * (grad * grad - square)
+            weight.copy_(weight * (1 - rate * decay) - stride * mean / (square.sqrt() + epsilon))
 
     def describe(self) -> dict[str, Any]:
         return {}  # the plan says it all
