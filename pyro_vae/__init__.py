@@ -14,7 +14,7 @@ from .vae import VAE  # noqa: E402
 
 _Distribution.set_default_validate_args(_validating)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "VAE",
     "Comparison",

@@ -103,7 +103,7 @@ def test_names_are_saved_and_numbers_are_names_too(names, tmp_path):
     assert [int(vae.generate(50, name).mean(0).argmax()) % 3 for name in names] == [0, 1, 2]
     assert vae.trainer((X, labels)).step(X, labels) > 0
     page = export.explorer(vae, tmp_path / "page.html").read_text("utf-8")
-    assert f'"classes":["{names[0]}"' in page
+    assert f'"classes":[{{"name":"{names[0]}"' in page
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_the_notebook_shows_each_picture_once(tmp_path):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     for cell in notebook.cells:
         pictures = sum("image/png" in output.get("data", {}) for output in cell.get("outputs", ()))
-        assert pictures == bool(re.search(r"plot[.(]", cell.source))
+        assert pictures == bool(re.search(r"plot[.(]", cell.source) and cell.cell_type == "code")
 
 
 @pytest.fixture(scope="module")

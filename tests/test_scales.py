@@ -12,6 +12,7 @@ from helpers import fit, repeatably, rows, tiny
 from torch import nn
 
 from pyro_vae import VAE
+from pyro_vae.inference.anomalies import Anomalies
 from pyro_vae.training import learning
 
 X = 1000 + 50 * rows(200, decoder="gaussian")
@@ -150,3 +151,12 @@ def test_on_mps_the_scales_are_set_on_the_cpu(monkeypatch):
     monkeypatch.setattr(vae, "to", lambda device: moves.append(device.type))
     monkeypatch.setattr(learning, "first_tensor", lambda model: torch.zeros(()) if moves == ["cpu"] else there)
     assert center(vae.initialize(X)) > 900 and moves == ["cpu", "mps"]
+
+
+def test_anomaly_draws_its_usual_rows_again_only_once_the_model_has_changed(monkeypatch):
+    vae, x, calls, calibrate = tiny(), rows(), [], Anomalies._calibrate
+    monkeypatch.setattr(Anomalies, "_calibrate", lambda self: calls.append(1) or calibrate(self))
+    first = vae.anomaly(x)
+    assert torch.equal(vae.anomaly(x), first) and len(calls) == 1
+    vae.decoder.baseline.data += 1
+    assert torch.equal(vae.anomaly(x), copy.deepcopy(vae).anomaly(x)) and not torch.equal(vae.anomaly(x), first)

@@ -6,6 +6,7 @@ from datetime import date
 from decimal import Decimal
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -357,9 +358,10 @@ def test_runs_plots_and_export(tmp_path):
     for picture in (plot.latent(whole, (frame, frame.job)), plot.reconstructions(whole, frame)):
         assert picture.encode().startswith(b"\x89PNG")
     assert export.onnx(whole, tmp_path / "encoder.onnx", "encoder").exists()
-    for write in (export.onnx, export.explorer):
-        with pytest.raises(ValueError, match="the decoder 'table'"):
-            write(whole, tmp_path / "refused")
+    z, session = whole.embed(frame), onnxruntime.InferenceSession(export.onnx(whole, tmp_path / "decoder.onnx"))
+    (found,) = session.run(None, {"input": z.numpy()})
+    assert np.isclose(found, whole.schema.to_tensor(whole.decode(z)), rtol=1e-4).mean() > 0.995  # some round otherwise
+    assert export.explorer(whole, tmp_path / "page.html", frame).exists()
     result = compare({"a": {}, "b": {"prior": "normal"}}, frame, frame, seeds=1, samples=2, epochs=1, progress=False)
     assert math.isfinite(result.reports["b"][0].elbo)
 

@@ -113,6 +113,10 @@ class Schema:
         """For each column of a table: its number of levels, or 0 if it is no category. It is empty for other data."""
         return tuple(len(column.levels) for column in self.layout.modelled) if isinstance(self.layout, Table) else ()
 
+    def column(self, position: int) -> Column | None:
+        """The column of a table at this position of the model's rows, or None for other data."""
+        return self.layout.modelled[position] if isinstance(self.layout, Table) else None
+
     def x_array(self, x: Any) -> Any:
         """A user's rows, in any container, as an array. `convert` makes what is taken from that fit the model."""
         layout = self._layout_for(x)
@@ -151,7 +155,7 @@ class Schema:
                 raise ValueError(f"given has {name!r}, but the model's columns are {reprlib.repr(names)}")
             position, several = names.index(str(name)), isinstance(value, Sized) and not isinstance(value, str)
             cells = from_objects(np.asarray(value, object).reshape(-1) if several else [value])
-            column = self.layout.modelled[position] if isinstance(self.layout, Table) else Column(name, "real")
+            column = self.column(position) or Column(name, "real")
             found[position] = values = column.encode(cells)
             if len(values) not in (1, count):
                 raise column.error(f"is given {len(values)} values, but needs one, or one for each of {count} rows")

@@ -74,6 +74,10 @@ class _Incremental(AutoregressiveTransform):
         # What follows writes in place and reads the masks' values, which neither autograd nor a tracer can follow.
         if torch.is_grad_enabled() or torch.jit.is_tracing() or y.is_meta:
             return super()._inverse(y)
+        with torch._C.DisableTorchFunction():  # a verb's look at each of these many small calls would double their time
+            return self._invert_in_place(y)
+
+    def _invert_in_place(self, y: Tensor) -> Tensor:
         lazy = self.lazy
         # A unit's degree is how many features must be known before it. Sorted by degree, the units that
         # become ready together are a slice, and so are their inputs.

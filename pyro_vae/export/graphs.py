@@ -103,11 +103,6 @@ def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
     if part not in PARTS:
         raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
     integer("opset", opset, 13, 20)
-    if part != "encoder" and Tracer(vae).structure.coupled:
-        raise ValueError(
-            f"cannot export the {part}: the decoder {vae.config.decoder.get('name')!r} searches and draws column by "
-            "column, which an ONNX graph cannot. Export the encoder, or use vae.save"
-        )
     used = [vae.encoder] if part == "encoder" else [vae.decoder, vae.prior] if part == "generator" else [vae.decoder]
     size = 4 * sum(tensor.numel() for module in used for tensor in module.state_dict().values())
     if size > MAX_BYTES:

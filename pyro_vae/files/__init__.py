@@ -1,7 +1,7 @@
 """Files that are whole or absent, and hold no pickle."""
 
-from .container import FORMAT, encode, read
+from .container import FORMAT, checksum, encode, read
 from .packing import is_plain, pack, unpack
 from .writing import PathLike, sweep, write
 
-__all__ = ["FORMAT", "PathLike", "encode", "is_plain", "pack", "read", "sweep", "unpack", "write"]
+__all__ = ["FORMAT", "PathLike", "checksum", "encode", "is_plain", "pack", "read", "sweep", "unpack", "write"]

@@ -24,7 +24,7 @@ def encode(kind: str, tensors: Mapping[str, Tensor], content: Mapping[str, Any])
         for name, tensor in tensors.items()
     }
     text = json.dumps({"format": FORMAT, "kind": kind, **content})
-    return safetensors.torch.save(tensors, {"pyro_vae": text, "crc32": _checksum(text, tensors)})
+    return safetensors.torch.save(tensors, {"pyro_vae": text, "crc32": checksum(tensors, text)})
 
 
 def read(kind: str, path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -38,7 +38,7 @@ def read(kind: str, path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
             content = _content(kind, metadata)
             # Uncopied, they would keep the file mapped, and Windows cannot replace a file that is.
             tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
-        if metadata.get("crc32") != _checksum(metadata["pyro_vae"], tensors):
+        if metadata.get("crc32") != checksum(tensors, metadata["pyro_vae"]):
             raise ValueError("it is damaged: its checksum does not match")
     except safetensors.SafetensorError as error:
         pickled = start.startswith((b"PK\x03\x04", b"\x80")) and not start.endswith(b"{")
@@ -68,10 +68,10 @@ def _content(kind: str, metadata: Mapping[str, str]) -> dict[str, Any]:
     return content
 
 
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     crc = zlib.crc32(text.encode())
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), crc)
         if tensor.numel():
-            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+            crc = zlib.crc32(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"

@@ -1,18 +1,26 @@
 """How odd rows are, beside those that the model itself draws."""
 
 import math
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from .. import files
 from ..data import Batch
 from ..distributions import cells_of
+from ..model import Model
 from ..parts.network import ContextPart
 from ..runtime import first_tensor, seeded
 from .tracer import Tracer
 from .traces import Run
 
-USUAL_ROWS = 2048  #: how many of the model's own rows tell what is usual
+#: So many of the model's own rows tell what is usual. Long ones are slow to draw, and their cells' errors average out.
+FEWEST, MOST, CELLS = 128, 2048, 2**20
+
+#: Drawing those takes far longer than scoring a few rows, so what they told is kept until the model changes.
+_known: WeakKeyDictionary[Model, tuple[Any, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
 class Anomalies:
@@ -24,11 +32,20 @@ class Anomalies:
 
     def __init__(self, tracer: Tracer):
         self.tracer, model = tracer, tracer.model
-        device, size = first_tensor(model).device, min(tracer.capacity, USUAL_ROWS)
-        y = model.schema.typical_y(size, _central_context(tracer))
+        state = model.snapshot(), model.schema, first_tensor(model).device, files.checksum(model.state_dict())
+        if model not in _known or _known[model][0] != state:
+            _known[model] = state, self._calibrate()
+        self.usual, self.variance = _known[model][1]
+
+    def _calibrate(self) -> tuple[Tensor, Tensor]:
+        """How each term's usual value follows from what a row lacks, and its variance around that."""
+        tracer, model = self.tracer, self.tracer.model
+        count = min(MOST, max(FEWEST, CELLS // math.prod(model.shape)))
+        device, size = first_tensor(model).device, min(tracer.capacity, count)
+        y = model.schema.typical_y(size, central_context(model))
         y = None if y is None else y.to(device)
         with seeded(0, device):
-            drawn = [tracer.decode(size, y, sample=True) for _ in range(min(16, math.ceil(USUAL_ROWS / size)))]
+            drawn = [tracer.decode(size, y, sample=True) for _ in range(min(16, math.ceil(count / size)))]
             if model.missing:  # a cell is harder to foresee without its neighbours, so every other row loses some
                 share = torch.rand(size, *[1] * len(model.shape), device=device) * 0.7
                 share[::2] = 0
@@ -38,11 +55,9 @@ class Anomalies:
         lacks, present = _lacks(torch.cat(drawn)).to(terms), (~terms.isnan()).to(terms)
         gram = (present.T @ (lacks[:, :, None] * lacks[:, None]).flatten(1)).unflatten(1, (lacks.shape[1], -1))
         centre = terms.nanmean(0).nan_to_num(0)
-        self.usual = torch.linalg.solve(
-            gram + torch.eye(lacks.shape[1]).to(gram), (terms - centre).nan_to_num(0).T @ lacks
-        )
-        self.usual[:, 0] += centre
-        self.variance = (terms - lacks @ self.usual.T).square().nanmean(0).nan_to_num(0).clamp(min=0.01)
+        usual = torch.linalg.solve(gram + torch.eye(lacks.shape[1]).to(gram), (terms - centre).nan_to_num(0).T @ lacks)
+        usual[:, 0] += centre
+        return usual, (terms - lacks @ usual.T).square().nanmean(0).nan_to_num(0).clamp(min=0.01)
 
     def _excess(self, batch: Batch) -> Tensor:
         return self._terms(batch) - _lacks(batch.x).to(self.usual) @ self.usual.T
@@ -84,7 +99,7 @@ def _lacks(x: Tensor) -> Tensor:
     return torch.cat([torch.ones_like(share), share, share**2, holes[:, : 64 * (holes.shape[1] <= 64)]], 1)
 
 
-def _central_context(tracer: Tracer) -> Tensor | None:
+def central_context(model: Model) -> Tensor | None:
     """The centre of the contexts in training, if a part has noted it."""
-    scalers = [part.context for part in tracer.model.parts.values() if isinstance(part, ContextPart) and part.context]
-    return scalers[0].center[None].cpu() if scalers and tracer.model.context else None
+    scalers = [part.context for part in model.parts.values() if isinstance(part, ContextPart) and part.context]
+    return scalers[0].center[None].cpu() if scalers and model.context else None

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data import Schema
-from ..data.table import Table
 from ..inference import verbs
 from ..inference.tracer import Tracer
 from ..model import Model
@@ -103,7 +102,7 @@ def marginals(vae: Model, data: Any) -> Picture:
 
 def _name_ticks(axes: Any, schema: Schema, position: int) -> None:
     """Mark the horizontal axis with a table's own labels or dates, in place of the model's numbers."""
-    column = schema.layout.modelled[position] if isinstance(schema.layout, Table) else None
+    column = schema.column(position)
     if column is None or column.kind not in ("category", "datetime"):
         return
     low, high = axes.get_xlim()

@@ -213,13 +213,10 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
         warmup = min(epochs / 3, advice["warmup"]) if ours and not (request.only or callable(request.beta)) else 0
+    schedule = CONSTANT if request.own_loop and not request.epochs else DECAYING
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
-        "schedule": "given"
-        if callable(request.lr)
-        else CONSTANT
-        if request.own_loop and not request.epochs
-        else DECAYING,
+        "schedule": "given" if callable(request.lr) else schedule,
         "lr": _recorded("lr", request.lr or advice["lr"] or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
         "betas": (0.9, 0.99),
         "weight_decay": advice["weight_decay"],

@@ -126,11 +126,11 @@ class Columns(BuiltIn):
         return ((outside > 0.2 * (~x.isnan()).sum(0)) & (outside > 4)).nonzero().flatten().tolist()
 
     def facts(self, columns: slice = EVERY) -> Facts:
-        return Facts(*self.facts_bits.view(torch.float64)[:, columns])
+        return Facts(*_floats(self.facts_bits)[:, columns])
 
     def spikes(self, columns: slice = EVERY) -> Tensor:
         """Each column's spikes, and then NaN."""
-        return self.spikes_bits.view(torch.float64)[columns]
+        return _floats(self.spikes_bits)[columns]
 
     def snap(self, x: Tensor, columns: slice = EVERY) -> Tensor:
         """The nearest values on the columns' grids."""
@@ -177,11 +177,11 @@ class Columns(BuiltIn):
         return _follow(scores.double(), *self._line(columns)[::-1]).clamp(facts.low, facts.high)
 
     def _line(self, columns: slice) -> tuple[Tensor, Tensor]:
-        return self.edges_bits.view(torch.float64)[columns], self.scores_bits.view(torch.float64)[columns]
+        return _floats(self.edges_bits)[columns], _floats(self.scores_bits)[columns]
 
     def ties(self, columns: slice = EVERY) -> list[Tensor]:
         """The fields of `Ties`."""
-        return [self.get_buffer(name + "_bits").view(torch.float64)[columns] for name in Ties._fields]
+        return [_floats(self.get_buffer(name + "_bits"))[columns] for name in Ties._fields]
 
     def tied_values(self, x: Tensor, visible: Tensor, columns: slice = EVERY) -> tuple[Tensor, Tensor]:
         """What each tie of these columns gives, and whether it may be used.
@@ -209,11 +209,20 @@ class Columns(BuiltIn):
         return values.transpose(-1, -2), usable.transpose(-1, -2)
 
 
+def _floats(bits: Tensor) -> Tensor:
+    # ONNX cannot read bits as another type, so an exported graph gets the numbers as constants.
+    return torch.from_numpy(bits.numpy().view(np.float64)) if torch.jit.is_tracing() else bits.view(torch.float64)
+
+
 def _follow(x: Tensor, across: Tensor, up: Tensor) -> Tensor:
     """Each column of `x` along its own line. The lines' corners are padded with infinity."""
     points = x.reshape(-1, x.shape[-1]).T.contiguous()
     last = across.isfinite().sum(1, keepdim=True) - 1
-    right = torch.minimum(torch.searchsorted(across, points), last).clamp(min=1)
+    if torch.jit.is_tracing():  # ONNX has no search
+        passed = (across[:, None] < points[..., None]).sum(-1)
+    else:
+        passed = torch.searchsorted(across, points)
+    right = torch.minimum(passed, last).clamp(min=1)
     left = right - 1
     x0, y0 = across.gather(1, left), up.gather(1, left)
     return (y0 + (points - x0) / (across.gather(1, right) - x0) * (up.gather(1, right) - y0)).T.reshape(x.shape)

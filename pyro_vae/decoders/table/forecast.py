@@ -98,7 +98,8 @@ class Forecast:
         weights = (weights / weights.sum(-1, keepdim=True)).double()
         levels = (torch.arange(6).to(low) + 0.5) / 6
         quantiles = low[..., None].lerp(high[..., None], levels).logit(1e-7)
-        scores = (self.loc[..., None] + self.log_scale.exp()[..., None] * quantiles).movedim(-3, -1)
+        scores = self.loc[..., None] + self.log_scale.exp()[..., None] * quantiles
+        scores = scores.movedim(scores.ndim - 3, scores.ndim - 1)  # the ONNX exporter takes no negative axes here
         means = self.table.from_scores(scores, self.columns).mean(-2).transpose(-1, -2)
         values = torch.cat([self._exact_values().nan_to_num(0).expand(*means.shape[:-1], -1), means], -1)
         offsets = values - self.facts.low[:, None]  # so that rounding in the weights cannot move a large value
@@ -139,7 +140,7 @@ def _choose(weights: Tensor) -> Tensor:
 def _relative_exp(x: Tensor) -> tuple[Tensor, Tensor]:
     """exp(x − the largest), and the largest. It stops at e⁻⁴⁰, since numbers that underflow are slow."""
     largest = x.detach().amax(-1, keepdim=True)
-    return F.threshold(x - largest, -40, -40).exp(), largest.squeeze(-1)
+    return F.hardtanh(x - largest, -40, 1).exp(), largest.squeeze(-1)
 
 
 def _log_sum_exp(x: Tensor) -> Tensor:
