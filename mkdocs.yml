@@ -1,19 +1,28 @@
 site_name: pyro_vae
 theme: readthedocs
 nav:
-  - Getting started: index.md
-  - Choosing a prior: priors.md
-  - Your own data: data.md
-  - Tables: tables.md
-  - Photographs: photos.md
-  - Adding a part: parts.md
-  - With plain Pyro: pyro.md
-  - Training: training.md
-  - Plots and export: export.md
-  - Files and limits: files.md
-  - Results: results.md
-  - Performance: performance.md
-  - API: api.md
+  - Guides:
+      - Getting started: index.md
+      - The ideas, and reading a report: ideas.md
+      - A table: tables.md
+      - Photographs: photos.md
+      - Single cells and other counts: cells.md
+      - Labels and missing values: labels.md
+      - Choosing and comparing priors: priors.md
+      - Writing a prior: parts.md
+      - A model of your own in Pyro: pyro.md
+      - Controlling training: training.md
+      - Plots and export: export.md
+  - Reference:
+      - Data: data.md
+      - Decoders: decoders.md
+      - Defaults: defaults.md
+      - Rules for parts and subclasses: contract.md
+      - Files and limits: files.md
+      - API: api.md
+  - Evidence:
+      - Results: results.md
+      - Performance: performance.md
   - Contributing: contributing.md
 validation:
   anchors: warn

@@ -15,6 +15,7 @@ import pyro
 import torch
 from common import header, seconds
 from frechet import Frechet
+from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
 from pyro_vae import VAE, datasets, plot
@@ -81,6 +82,15 @@ def vector():
     judge("vector", vae.generate(3000), Frechet(test[:3000] / 255))
 
 
+def reading():
+    """What decoding the files adds to an epoch."""
+    folder = ImageFolder(options.folder / "train")
+    vae, files = VAE.from_data(folder), Subset(folder, range(0, len(folder), len(folder) // 1600))
+    array = np.stack([np.array(image) for image, _ in files])
+    times = [np.diff(vae.fit(data, epochs=4, batch_size=32, progress=False).seconds).min() for data in (files, array)]
+    print(f"An epoch from files takes {times[0] / times[1]:.2f} times as long as from an array", flush=True)
+
+
 def others():
     """Other sizes, and few images."""
     from skimage import data
@@ -101,9 +111,12 @@ def others():
         vae.fit(train, epochs=epochs, progress=False)
         describe(f"{name} ({len(train)} images)", vae, test)
         plot.reconstructions(vae, test).save(options.out / f"{name}.png")
+    plain = VAE(decoder="gaussian", shape=faces.shape[1:])
+    plain.fit(faces[:80], progress=False)
+    describe("80 faces without a grid", plain, faces[80:])
 
 
-PARTS = {part.__name__: part for part in (default, likelihood, vector, others)}
+PARTS = {part.__name__: part for part in (default, likelihood, vector, reading, others)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)
 parser.add_argument("parts", nargs="*", default=list(PARTS), help="`others` needs scikit-image")

@@ -140,4 +140,4 @@ def process() -> None:
 
 header()
 for part in args.parts:
-    {"verbs": verbs, "steps": steps, "recording": recording, "process": process}[part]()
+    {"verbs": verbs, "around": around, "steps": steps, "recording": recording, "process": process}[part]()

@@ -30,7 +30,7 @@ RECIPES = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--recipe", choices=["flow-prior", "manifold"], help="a reference set-up; flags override it")
-parser.add_argument("--prior", help="normal, maf (the default), nsf, mixture or vamp")
+parser.add_argument("--prior", help="normal, maf (the default), nsf, mixture, vamp or flow_matching")
 parser.add_argument("--encoder", help="diagonal (the default), full or iaf")
 parser.add_argument("--latent", type=int, help="the size of z")
 parser.add_argument("--epochs", type=int)

@@ -370,3 +370,9 @@ def test_a_step_runs_on_the_meta_device(parts):
     with step.stepping(), Operations() as operations:
         step.step(*batch.to(first_tensor(vae).device), wait=False)
     assert operations.names.count("_fused_adamw_.default") == 2 and step.totals.is_meta
+    tensors = batch.to(first_tensor(vae).device).tensors()
+    with step.stepping():
+        recorded = record(step._whole_step, tensors)
+    with torch.no_grad(), Operations() as operations:
+        recorded(*tensors)
+    assert "sqrt.default" in operations.names

@@ -27,6 +27,7 @@ from pyro_vae.registry import DECODERS, ENCODERS, NETS, PRIORS
 def test_rows_in_rows_out(parts, shape, latent, count, batch_size, dtypes, missing, classes, objective):
     torch.manual_seed(0)
     shape = shape if suits(parts[2], shape) else shape[:1]
+    missing &= parts[2] != "counts"  # it needs each row's total
     net = parts[3] if len(shape) in (2, 3) else "mlp"
     vae = tiny(*parts[:3], net, shape=shape, latent=latent, missing=missing, classes=classes).to(dtypes[0])
     x, y = rows(count, shape, parts[2]).to(dtypes[1]), torch.zeros(count)

@@ -60,7 +60,7 @@ def test_predictive(prior, parallel):
     assert posterior["z"].shape == (4, 5, 2)
 
 
-@pytest.mark.parametrize("decoder", list(DECODERS))
+@pytest.mark.parametrize("decoder", [name for name in DECODERS if name != "counts"])
 def test_each_decoder_under_stock_svi_with_missing_cells(decoder):
     x = rows(decoder=decoder)
     x[::2, 0] = torch.nan

@@ -46,6 +46,7 @@ def kept_frame():
         people(200)[["total", "state", "zip", "wage", "bonus", "height"]]
         .reset_index(drop=True)
         .join(every_kind(200)[["grade", "day", "iso", "maybe"]])
+        .astype({"day": "datetime64[us, Europe/Paris]"})  # pandas 2 would choose nanoseconds
     )
 
 

@@ -78,7 +78,7 @@ def column_positions(names: list[Hashable], columns: list[Hashable], spare: bool
     return [where[name] for name in columns]
 
 
-def _some(names: list[str]) -> str:
+def _some(names: list[Hashable]) -> str:
     return str(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
 
 

@@ -94,7 +94,7 @@ class Counts(NegativeBinomial):
     def forward(self, z: Tensor, y: Tensor | None = None) -> Distribution:
         logs, moves = self.log_mean(self.run(z, y).reshape(*z.shape[:-1], *self.shape)), self.total
         logs = logs.flatten(-len(self.shape))
-        if self.total_shifts is not None and (u := self.scaled(y)) is not None:
+        if self.effects is not None and self.total_shifts is not None and (u := self.scaled(y)) is not None:
             logs, moves = logs + u @ self.effects, moves + self.total_shifts(u)
         logits, loc, log_scale = (self.total_start + bound(moves, 8)).unbind(-2)
         totals = Totals(logits, loc, bound(log_scale, 12).exp())

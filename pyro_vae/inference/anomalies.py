@@ -1,6 +1,7 @@
 """How odd rows are, beside those that the model itself draws."""
 
 import math
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,7 +33,9 @@ class Anomalies:
 
     def __init__(self, tracer: Tracer):
         self.tracer, model = tracer, tracer.model
-        state = model.snapshot(), model.schema, first_tensor(model).device, files.checksum(model.state_dict())
+        named = chain(model.named_parameters(), model.named_buffers())
+        weights = files.checksum({name: tensor.detach() for name, tensor in named if tensor.layout == torch.strided})
+        state = model.snapshot(), model.schema, weights
         if model not in _known or _known[model][0] != state:
             _known[model] = state, self._calibrate()
         self.usual, self.variance = _known[model][1]

@@ -121,7 +121,9 @@ def _tame_flow(size: int, transforms: int, width: int, context: int) -> Flow:
 
 
 class _TameAffine(MonotonicAffineTransform):
-    """Widens a draw by less than e^½. Left free, one sample in eight got patches of saturated colour."""
+    """Widens a draw by less than e^½. Without a bound, some draws run away into saturated colours."""
+
+    log_scale: Tensor
 
     def __init__(self, shift: Tensor, scale: Tensor):
         super().__init__(shift, scale)

@@ -100,7 +100,6 @@ class RunFolder:
     def after_epoch(self, loop: Loop) -> None:
         if self.path is None:
             return
-        self.wait()  # matplotlib is not safe in two threads at once
         history = loop.history
         drawings = self.pictures.sheets(len(history))
         if history.seconds[-1] >= self.charts_due:
@@ -134,7 +133,7 @@ class RunFolder:
         pictures: Contents = {}
         for name, drawing in drawings.items():
             with seeded(0, loop.device):  # the same noise at every epoch
-                pictures[name] = drawing()
+                pictures[name] = drawing().encode()
         return pictures
 
     def _write(self, loop: Loop, contents: Contents) -> None:

@@ -5,13 +5,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from .. import files
-from ..plot import Picture
 
-Contents = dict[str, bytes | Picture]  #: by file name. They share no memory with the model, which goes on changing
+Contents = dict[str, bytes]  #: by file name
 
 
 class Writer(ThreadPoolExecutor):
-    """Writes one set of files at a time, in their order, so that at most one waits in memory."""
+    """Writes one set of files at a time, in their order, so that at most one waits in memory.
+
+    Its thread only waits for the disk. It imports and locks nothing, so a loader may fork its workers meanwhile.
+    """
 
     def __init__(self, folder: Path):
         super().__init__(1)
@@ -40,7 +42,7 @@ class Writer(ThreadPoolExecutor):
         errors = []
         for name, content in contents.items():
             try:
-                files.write(self.folder / name, content.encode() if isinstance(content, Picture) else content)
+                files.write(self.folder / name, content)
             except OSError as error:
                 errors.append(str(error))
         return errors
