@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from helpers import EVERY_PART, OwnEncoder, Student, fit, python, repeatably, rows, same_weights, shake, stop_at, tiny
-from pyro.infer import Trace_ELBO
+from pyro.infer import JitTrace_ELBO, Trace_ELBO
 from test_fast_paths import make_plan
 from torch import nn
 from torch.testing import assert_close
@@ -144,6 +144,7 @@ def test_what_cannot_be_compiled_is_named(monkeypatch):
     for vae, options, message in [
         (tiny(Student), {}, "must be capturable"),
         (tiny(), {"objective": Trace_ELBO()}, "Pyro ELBO"),
+        (tiny(), {"objective": JitTrace_ELBO(), "compile": None}, "cannot use a JitTrace_ELBO"),
         (tiny(), {}, r"needs a C\+\+ compiler"),
         (tiny(), {"compile": "yes"}, "True, False or None"),
     ]:

@@ -103,6 +103,8 @@ def value_at(name: str, curve: Curve, fraction: float) -> float:
 
 def _draws(objective: Any) -> int:
     match objective:
+        case ELBO() if type(objective).__name__.startswith("Jit"):  # it looks for the weights in Pyro's store
+            raise ValueError(f"fit cannot use a {type(objective).__name__}: use objective='elbo', with compile=True")
         case "elbo" | ELBO():
             return 1
         case "iwae":
