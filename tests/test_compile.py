@@ -11,7 +11,8 @@ from test_fast_paths import make_plan
 from torch import nn
 from torch.testing import assert_close
 
-from pyro_vae.backends import compiled
+from pyro_vae import VAE
+from pyro_vae.backends import compiled, kernels
 from pyro_vae.training import plan
 
 needs_compiler = pytest.mark.skipif(not compiled.has_compiler(), reason="no C++ compiler")
@@ -92,6 +93,17 @@ def test_a_users_parts_with_skipped_steps(inductor, request):
 def test_inductor_with_a_flow_labels_and_a_callers_optimizer():
     vae, data = shake(tiny("maf", classes=3)), (rows(48), torch.arange(48) % 3)
     compiled_and_plain(vae, data, optimizer=lambda weights: torch.optim.SGD(weights, lr=1e-2))
+
+
+@pytest.mark.manual
+@needs_compiler
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_inductor_with_onednns_products_and_with_bf16(precision, digits, monkeypatch):
+    monkeypatch.setattr(kernels, "_ONEDNN", torch.backends.cpu.get_cpu_capability().startswith("AVX"))
+    monkeypatch.setattr(plan, "has_bf16", lambda device: True)
+    vae, options = VAE(net=("mlp", {"hidden": (128,)})), {"batch_size": 128, "precision": precision}
+    found, plain = (repeatably(fit, copy.deepcopy(vae), digits.x[:256], compile=c, **options) for c in (True, False))
+    assert found.train_loss == pytest.approx(plain.train_loss, rel=1e-4 if precision == "float32" else 3e-3)
 
 
 @pytest.mark.manual

@@ -13,10 +13,14 @@ from torch import Tensor, fx
 
 from ..runtime import CPU
 from .capture import record, rehearsal
-from .kernels import suits_onednn
+from .kernels import onednn_linear, suits_onednn
 from .replay import FixedMemory
 
 aten = torch.ops.aten
+
+# Inductor takes oneDNN's own operator only with constant weights, but leaves an operator of ours alone.
+_linear = torch.library.custom_op("pyro_vae::linear", onednn_linear, mutates_args=())
+_linear.register_fake(lambda x, weight, bias=None: x.new_empty(len(x), len(weight)))
 
 
 class Compiled(FixedMemory):
@@ -91,5 +95,4 @@ def _route_products(graph: fx.Graph) -> None:
         if not node.kwargs and suits_onednn(shapes[-2], shapes[-1].t()) and all(b.ndim == 1 for b in shapes[:-2]):
             with graph.inserting_before(node):
                 weight = graph.call_function(aten.t.default, (right,))
-            node.target = torch.ops.mkldnn._linear_pointwise.default
-            node.args = (left, weight, bias[0] if bias else None, "none", [], "")
+            node.target, node.args = torch.ops.pyro_vae.linear.default, (left, weight, bias[0] if bias else None)
