@@ -25,7 +25,7 @@ from .runs import saving
 from .runs.recorder import RunFolder
 from .runtime import first_tensor, turn
 from .training import History, Request, Trainer, launch, learning
-from .training.plan import Curve
+from .training.request import Curve
 
 
 class VAE(Model):

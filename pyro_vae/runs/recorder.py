@@ -16,8 +16,9 @@ from ..runtime import seeded
 from ..training.history import COLUMNS, History
 from ..training.holdout import HeldOut, TrainingData
 from ..training.loop import Loop
-from ..training.plan import Request, make_plan
+from ..training.plan import make_plan
 from ..training.processes import Processes
+from ..training.request import Request
 from . import checkpoint, folder, saving
 from .pictures import Drawing, Pictures
 from .writer import Contents, Writer

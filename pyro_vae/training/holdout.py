@@ -14,7 +14,7 @@ from ..data.opening import looks_like_y
 from ..data.survey import survey
 from ..data.table import Table
 from ..inference.tracer import Tracer
-from .plan import Request
+from .request import Request
 
 
 class HeldOut(NamedTuple):

@@ -13,8 +13,8 @@ from ..runtime import seeded, turn
 from .history import History
 from .holdout import TrainingData
 from .loop import Loop, Recorder
-from .plan import Request
 from .processes import Processes, choose_device
+from .request import Request
 from .step import Trainer
 
 

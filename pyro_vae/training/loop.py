@@ -20,8 +20,9 @@ from . import learning
 from .history import History
 from .holdout import HeldOut, TrainingData
 from .objectives import PriorObjective, posterior_draws
-from .plan import Request, make_plan
+from .plan import make_plan
 from .processes import Processes
+from .request import Request
 from .step import Trainer
 
 Callback = Callable[[Any, History], Any]

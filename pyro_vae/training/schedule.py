@@ -2,7 +2,8 @@
 
 import math
 
-from .plan import CONSTANT, Plan, Request, value_at
+from .plan import CONSTANT, Plan
+from .request import Request, value_at
 
 
 class Schedule:

@@ -18,8 +18,9 @@ from ..limits import integer
 from ..runtime import first_tensor, keeps_statistics, mode, running, turn
 from .objectives import Objective, PriorObjective, StockObjective
 from .optimizer import AdamW, UserOptimizer
-from .plan import Plan, Request, may_record
+from .plan import Plan, may_record
 from .processes import Processes
+from .request import Request
 from .schedule import Schedule
 
 #: What each step measures, after the gradients in the same buffer. The first three are sums over the rows.
