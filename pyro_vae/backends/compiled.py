@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from ..runtime import CPU
 from .capture import record, rehearsal
-from .kernels import onednn_linear, suits_onednn
+from .kernels import is_onednn_product, onednn_linear
 from .replay import FixedMemory
 
 aten = torch.ops.aten
@@ -89,10 +89,9 @@ def _lift_tensors(module: fx.GraphModule) -> list[Tensor]:
 
 def _route_products(graph: fx.Graph) -> None:
     """Send large float32 products through oneDNN, where that is the faster library."""
-    for node in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
-        *bias, left, right = node.args
-        shapes = [argument.meta["val"] for argument in node.args]
-        if not node.kwargs and suits_onednn(shapes[-2], shapes[-1].t()) and all(b.ndim == 1 for b in shapes[:-2]):
+    for node in list(graph.nodes):
+        if is_onednn_product(node.target, fx.node.map_arg(node.args, lambda arg: arg.meta.get("val")), node.kwargs):
+            *bias, left, right = node.args
             with graph.inserting_before(node):
                 weight = graph.call_function(aten.t.default, (right,))
             node.target, node.args = torch.ops.pyro_vae.linear.default, (left, weight, bias[0] if bias else None)

@@ -32,6 +32,14 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def is_onednn_product(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a recorded operation is a product that `onednn_linear` should compute."""
+    if op not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or kwargs:
+        return False
+    *bias, left, right = args
+    return suits_onednn(left, right.t()) and all(b.shape == right.shape[1:] for b in bias)
+
+
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` without autograd. On an AMD processor with AVX-512 it is twice as fast as MKL."""
     bias = None if bias is None else bias.contiguous()

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from ..runtime import CPU
 from .base import Backend
 from .capture import addresses, is_random, record, rehearsal
-from .kernels import onednn_linear, suits_onednn
+from .kernels import is_onednn_product, onednn_linear
 
 aten = torch.ops.aten
 
@@ -111,10 +111,9 @@ def _call(op: Any, args: Any, kwargs: Any, slots: Any) -> Callable:
         return partial(slots.copy_, args[0])
     if op is aten.relu.default:  # its own out variant allocates and copies
         return partial(torch.clamp_min, args[0], 0, out=slots)
-    if op in (aten.mm.default, aten.addmm.default) and not kwargs:
+    if is_onednn_product(op, args, kwargs):
         *bias, left, right = args
-        if suits_onednn(left, right.t()) and all(b.shape == right.shape[1:] for b in bias):
-            return partial(_store, slots, partial(onednn_linear, left, right.t(), *bias))
+        return partial(_store, slots, partial(onednn_linear, left, right.t(), *bias))
     # An operation that also changes an argument, as RReLU does its noise, is called as it was recorded.
     if isinstance(slots, Tensor) and not op._schema.is_mutable:
         if call := _bound(op, args, kwargs, slots):
