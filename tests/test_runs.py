@@ -331,3 +331,10 @@ def test_training_goes_on_while_an_epoch_is_written(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         repeatably(fit, first := repeatably(tiny), rows(), batch_size=10, beta=beta, callbacks=stop_at(1))
     assert same_weights(VAE.load(kept[0]), first) and same_weights(VAE.load(kept[-1]), vae)
+
+
+def test_a_picture_that_fails_does_not_cost_the_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr("pyro_vae.plot.marginals", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(vae := tiny(), rows(), run_dir=tmp_path)
+    assert same_weights(VAE.load(tmp_path / "model.safetensors"), vae) and (tmp_path / "resume.safetensors").exists()

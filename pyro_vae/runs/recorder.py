@@ -96,7 +96,7 @@ class RunFolder:
         self.pictures = Pictures(loop.model, loop.sample, examples)
         if resumed and not self.finished:  # it may have been killed between its checkpoint and its other files
             config: Contents = {folder.CONFIG: folder.encode_config(self.run_dir, self.config, self.path)}
-            self._write(loop, config | self._results(loop) | self._drawn(loop, self.pictures.sheets(len(loop.history))))
+            self._write(loop, config | self._results(loop), self.pictures.sheets(len(loop.history)))
 
     def after_epoch(self, loop: Loop) -> None:
         if self.path is None:
@@ -107,18 +107,18 @@ class RunFolder:
             drawings |= self.pictures.charts(history)
             self.charts_due = history.seconds[-1] + CHART_SECONDS
         # The checkpoint comes first, so that a model without one is never a run that was merely killed.
-        self._write(loop, self._checkpoint(loop, finished=False) | self._results(loop) | self._drawn(loop, drawings))
+        self._write(loop, self._checkpoint(loop, finished=False) | self._results(loop), drawings)
 
     def after_run(self, loop: Loop) -> None:
         if self.path is None:
             return
-        self.wait()
-        contents = self._results(loop) | self._drawn(loop, self.pictures.charts(loop.history))
+        contents, charts = self._results(loop), self.pictures.charts(loop.history)
         if self.finished:
             contents = {name: content for name, content in contents.items() if not (self.path / name).exists()}
-        self._write(loop, contents)
+            charts = {name: chart for name, chart in charts.items() if not (self.path / name).exists()}
+        self._write(loop, contents, charts)
         if self.writer.wait() and not self.finished:
-            self._write(loop, self._checkpoint(loop, finished=True))
+            self._write(loop, self._checkpoint(loop, finished=True), {})
 
     def wait(self) -> None:
         if self.path is not None:
@@ -130,15 +130,14 @@ class RunFolder:
     def _results(self, loop: Loop) -> Contents:
         return {folder.MODEL: saving.encode(loop.model), folder.METRICS: _metrics(loop.history)}
 
-    def _drawn(self, loop: Loop, drawings: dict[str, Drawing]) -> Contents:
+    def _write(self, loop: Loop, contents: Contents, drawings: dict[str, Drawing]) -> None:
         pictures: Contents = {}
-        for name, drawing in drawings.items():
-            with seeded(0, loop.device):  # the same noise at every epoch
-                pictures[name] = drawing().encode()
-        return pictures
-
-    def _write(self, loop: Loop, contents: Contents) -> None:
-        self.writer.write(contents, len(loop.history))
+        try:
+            for name, drawing in drawings.items():
+                with seeded(0, loop.device):  # the same noise at every epoch
+                    pictures[name] = drawing().encode()
+        finally:  # a picture that fails must not cost the weights
+            self.writer.write(contents | pictures, len(loop.history))
 
 
 def _metrics(history: History) -> bytes:
