@@ -15,7 +15,8 @@ sys.path.insert(0, "tests")
 from helpers import SMALL, fit, rows, tiny
 from test_counts import cells
 from test_photos import LIGHT, photos
-from test_saving import kept_frame, layout_outputs, outputs
+from test_saving import kept_frame, layout_outputs, outputs, subclass_outputs
+from test_subclasses import LABELLED, TwoLevelVAE
 
 MODELS = [
     ("normal", "diagonal", "bernoulli", "mlp", {"shape": (1, 3, 3)}),
@@ -75,3 +76,13 @@ for name, (data, arguments) in FROM_DATA.items():
         vae.save(path)
         kept = {key: value.tolist() for key, value in layout_outputs(vae, data).items()}
         path.with_suffix(".json").write_text(json.dumps(kept) + "\n")
+
+
+# A subclass with a constructor of its own, and another prior than that was given.
+path = Path(f"tests/saved/format-{files.FORMAT}/subclasses/two-levels.safetensors")
+if not path.exists():
+    torch.manual_seed(0)
+    vae = TwoLevelVAE(8, shape=6, latent=2, net=("mlp", SMALL["mlp"]), classes=3).with_prior(("maf", SMALL["maf"]))
+    fit(vae, LABELLED, epochs=20, lr=0.01)
+    vae.save(path)
+    path.with_suffix(".json").write_text(json.dumps(subclass_outputs(vae).tolist()) + "\n")

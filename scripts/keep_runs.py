@@ -12,11 +12,13 @@ from pathlib import Path
 
 import torch
 
+from pyro_vae import VAE
 from pyro_vae.files import FORMAT
 
 sys.path.insert(0, "tests")
 from helpers import stop_at
 from kept_runs import RUNS
+from test_saving import run_outputs
 
 for name, call in RUNS.items():
     kept = Path(f"tests/saved/format-{FORMAT}/runs/{name}")
@@ -33,3 +35,6 @@ for name, call in RUNS.items():
         shutil.copytree(Path(folder, name), kept, ignore=shutil.ignore_patterns("*.png", ".lock"))
     ending = {"train_loss": history.train_loss, "val_loss": history.val_loss}
     kept.with_suffix(".json").write_text(json.dumps(ending) + "\n")
+    if not isinstance(data, torch.utils.data.DataLoader):
+        outputs = run_outputs(VAE.load(kept / "model.safetensors"), data)
+        (kept / "outputs.json").write_text(json.dumps({key: value.tolist() for key, value in outputs.items()}) + "\n")

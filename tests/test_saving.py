@@ -10,8 +10,10 @@ import torch
 from helpers import repeatably, rows, same_weights, shake, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kept_runs import RUNS
 from test_counts import cells
 from test_photos import photos
+from test_subclasses import LABELLED, TwoLevelVAE
 from test_tables import every_kind, people
 
 from pyro_vae import VAE, files, registry
@@ -70,6 +72,44 @@ def test_tables_images_and_genes_of_earlier_releases_open_whole(path):
     assert not vae.missing or vae.sample(5).dtypes.equals(data.dtypes)
     for key, found in layout_outputs(vae, data).items():
         torch.testing.assert_close(found, torch.tensor(kept[key]).to(found), atol=1e-3, rtol=1e-4)
+
+
+def run_outputs(vae, data):
+    """What the model in a kept run's folder must give for good, on that run's data."""
+    x, y = data if isinstance(data, tuple) else (data, None)
+    rows = x[:3] if y is None else (x[:3], y[:3])
+    z, cells = vae.embed(rows), vae.schema.to_tensor(x[:3])
+    with torch.no_grad():
+        log_prob = vae.eval().run_decoder(z, vae.prepare(cells, y if y is None else y[:3])[1]).log_prob(cells)
+    return {
+        "embed": z,
+        "decoder": log_prob,
+        "reconstruct": vae.schema.to_tensor(vae.reconstruct(rows)).flatten(1)[:, :20],
+    }
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("saved/*/runs/*/outputs.json")), ids=lambda p: p.parent.name
+)
+def test_the_models_of_kept_runs_open_whole(path):
+    vae, kept = VAE.load(path.with_name("model.safetensors")), json.loads(path.read_text())
+    for key, found in run_outputs(vae, RUNS[path.parent.name]()[1]).items():
+        torch.testing.assert_close(
+            found, torch.tensor(kept[key], dtype=found.dtype), atol=1e-3, rtol=1e-4, equal_nan=True
+        )
+
+
+def subclass_outputs(vae):
+    z = vae.embed((LABELLED[0][:3], LABELLED[1][:3]))
+    return torch.cat([z, vae.decode(z, 1), vae.run_prior(torch.eye(3)).log_prob(z[:, 2:]).detach()[:, None]], 1)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("saved/*/subclasses/*.safetensors")), ids=lambda p: p.parts[-3]
+)
+def test_a_subclass_of_an_earlier_release_opens_whole(path):
+    kept = torch.tensor(json.loads(path.with_suffix(".json").read_text()))
+    torch.testing.assert_close(subclass_outputs(TwoLevelVAE.load(path)), kept, atol=1e-4, rtol=1e-4)
 
 
 def test_every_built_in_part_has_a_kept_model():
