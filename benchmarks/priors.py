@@ -15,6 +15,7 @@ from sklearn.mixture import GaussianMixture
 from sklearn.neural_network import MLPClassifier
 
 from pyro_vae import VAE, datasets
+from pyro_vae.registry import PRIORS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["conditional", "clusters", "flow", "best"])
@@ -36,9 +37,14 @@ def conditional() -> None:
     judge.fit(train.x.flatten(1), train.y)
     print(f"The classifier is right on {judge.score(test.x.flatten(1), test.y):.1%} of the test digits")
     asked = torch.arange(5000) % 10
-    for prior in ("normal", "maf", "nsf", "mixture", "flow_matching"):
-        vae = trained(0, train, 10, prior=prior, classes=10, conditioned=("prior", "encoder"))
-        print(f"{prior}: it agrees on {judge.score(vae.sample(5000, asked).flatten(1), asked):.1%} of the samples")
+    other = (test.y + 1 + torch.arange(len(test)) % 9) % 10
+    for prior in PRIORS:
+        drawn, changed = [], []
+        for seed in range(args.seeds):
+            vae = trained(seed, train, 10, prior=prior, classes=10)
+            drawn.append(judge.score(vae.generate(5000, asked).flatten(1), asked))
+            changed.append(judge.score(vae.reconstruct(test, y=other).flatten(1), other))
+        print(f"{prior}: it agrees with generate on {spread(drawn, 3)}, and reconstruct on {spread(changed, 3)}")
 
 
 def clusters() -> None:

@@ -4,10 +4,11 @@ import argparse
 from pathlib import Path
 
 import pyro
-from PIL import Image, ImageOps
+from PIL import Image
 from torch.utils.data import Dataset, random_split
 
 from pyro_vae import VAE, plot
+from pyro_vae.data.photo_files import read_photo
 
 
 class Photos(Dataset):
@@ -16,15 +17,13 @@ class Photos(Dataset):
     def __init__(self, folder: Path, size: int):
         readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
         paths = (path for path in folder.expanduser().rglob("*") if not path.name.startswith("."))
-        self.paths, self.size = sorted(path for path in paths if path.suffix.lower() in readable), (size, size)
+        self.paths, self.size = sorted(path for path in paths if path.suffix.lower() in readable), size
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Image.Image:
-        with Image.open(self.paths[index]) as image:
-            image.draft("RGB", self.size)  # a large JPEG is then decoded at a fraction of its size
-            return ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), self.size)
+        return read_photo(self.paths[index], self.size)
 
 
 parser = argparse.ArgumentParser(description=__doc__)

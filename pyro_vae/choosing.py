@@ -17,7 +17,8 @@ from .data.loaders import Items
 from .data.opening import row_shape, without_y
 from .data.table import Table
 from .files import is_plain
-from .parts.contract import KINDS
+from .limits import MAX_GRID
+from .parts.contract import BESIDE_PRIOR, KINDS
 
 
 def choose(data: Any, types: Mapping[Hashable, str] | None, given: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def _choice(x: Any, types: Mapping[Hashable, str] | None, decoder: Any, shape: A
     decoder = decoder or ("pixels" if is_image and white else "gaussian")
     chosen = {"shape": shape, "decoder": decoder, "missing": "holes" in found}
     if is_annotated(x):
-        chosen["layout"] = _genes(x)
+        chosen |= {"layout": _genes(x), "conditioned": BESIDE_PRIOR}
     if last or decoder == "pixels":
         chosen["layout"] = Images(held, last, (1 if "bits" in found else white) if decoder == "pixels" else None)
     if is_image and decoder in ("pixels", "gaussian") and min(shape[-2:]) >= 16:
@@ -110,9 +111,13 @@ def _look_at(rows: Rows) -> set[str]:
 
 def _for_photographs(image: tuple[int, ...], rows: int) -> dict[str, Any]:
     patch = 4 if max(image[1:]) <= 64 else 8 if max(image[1:]) <= 256 else 16
-    multiple = 4 if max(image[1:]) <= 16 * patch else 8  # so that the prior can halve the grid
-    sides = [multiple * math.ceil(side / patch / multiple) for side in image[1:]]
     channels = (8 if image[0] == 1 else 10) * (1 if patch == 4 else 2)
+    while True:
+        multiple = 4 if max(image[1:]) <= 16 * patch else 8  # so that the prior can halve the grid
+        sides = [multiple * math.ceil(side / patch / multiple) for side in image[1:]]
+        if channels * math.prod(sides) <= MAX_GRID:
+            break
+        patch += 8
     prior: dict[str, float]
     if rows < 500:
         net, prior = {"width": 32, "blocks": 1, "dropout": 0.2}, {"width": 16, "blocks": 0, "transforms": 1}

@@ -5,20 +5,23 @@ import html
 import inspect
 import math
 import re
+import reprlib
 import statistics
+import traceback
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import plot
 from .choosing import choose
+from .data.survey import survey
 from .files import PathLike
 from .inference.report import Report
 from .inference.tracer import Tracer
 from .limits import integer
-from .runtime import first_tensor, seeded
+from .runtime import cpu_by_default, first_tensor, seeded, warn
 from .training import History, Request
 from .vae import VAE
 
@@ -34,10 +37,12 @@ class Comparison:
     Attributes:
         reports: For each variant, the `Report` on the test rows under each seed.
         histories: The same for the `History`, whose `run_dir` holds the model if the runs were recorded.
+        failures: For each variant that failed, the error under each such seed. Those seeds are in neither list.
     """
 
     reports: dict[str, list[Report]]
     histories: dict[str, list[History]]
+    failures: dict[str, dict[int, Exception]] = field(default_factory=dict)
 
     def figures(self) -> dict[str, dict[str, list[float]]]:
         """For each column of the table and each variant, the value under each seed. A withheld one is NaN."""
@@ -62,6 +67,9 @@ class Comparison:
         rows = [
             [name, *map(_cell, (column[name] for column in figures.values()), (2, 2, 1, 0))] for name in self.reports
         ]
+        for row in rows:  # a mean over the seeds that happened to work would flatter it
+            if failed := self.failures.get(row[0]):
+                row[0] += f" (failed under {len(failed)} of {len(failed) + len(self.reports[row[0]])} seeds)"
         return [["variant", *figures], *rows]
 
     def __repr__(self) -> str:
@@ -79,12 +87,27 @@ class Comparison:
 
 
 def _cell(values: list[float], digits: int) -> str:
-    if any(map(math.isnan, values)):
+    if not values or any(map(math.isnan, values)):
         return "-"
     spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 and all(map(math.isfinite, values)) else ""
     return f"{statistics.fmean(values):.{digits}f}{spread}"
 
 
+class _Scored(NamedTuple):
+    """What a variant's likelihood is of."""
+
+    columns: list[Hashable]
+    identity: str  #: of the test rows, as the model takes them
+    discrete: bool
+
+
+class _Prepared(NamedTuple):
+    make: Callable[[], VAE]
+    options: dict[str, Any]  #: of `fit`
+    scored: _Scored
+
+
+@cpu_by_default
 def compare(
     variants: Mapping[str, Variant],
     train: Any,
@@ -96,6 +119,8 @@ def compare(
     **shared: Any,
 ) -> Comparison:
     """Train each variant under each seed, and evaluate it on the test rows.
+
+    All variants must score the same values. A run that fails is named in a warning and the table; the rest go on.
 
     Args:
         variants: For each name, arguments of `VAE.from_data` and of `fit`, or a function that makes the model. The
@@ -126,23 +151,31 @@ def compare(
         )
     integer("samples", samples)
     plans = {str(name): _prepare(str(name), variant, shared, train, test) for name, variant in variants.items()}
+    _require_same_values({name: plan.scored for name, plan in plans.items()})
 
     result = Comparison({name: [] for name in plans}, {name: [] for name in plans})
     for seed in chosen:  # seed by seed, so that a change in the machine's speed hits all variants alike
-        for name, (make, options) in plans.items():
+        for name, (make, options, _) in plans.items():
             folder = None if run_dir is None else Path(run_dir, _folder_name(name), f"seed{seed}")
-            with seeded(seed):
-                vae = make()
-                result.histories[name].append(vae.fit(train, run_dir=folder, resume=folder is not None, **options))
-            with seeded(seed, first_tensor(vae).device):
-                result.reports[name].append(vae.evaluate(test, samples))
+            try:
+                with seeded(seed):
+                    vae = make()
+                    history = vae.fit(train, run_dir=folder, resume=folder is not None, **options)
+                with seeded(seed, first_tensor(vae).device):
+                    result.reports[name].append(vae.evaluate(test, samples))
+                result.histories[name].append(history)
+            except Exception as error:  # a user's part may raise any kind
+                error.add_note(f"This is the variant {name!r}, under the seed {seed}.")
+                traceback.clear_frames(error.__traceback__)  # or they would keep the model in memory
+                result.failures.setdefault(name, {})[seed] = error
+                warn(f"the variant {name!r} failed under the seed {seed}: {type(error).__name__}: {error}")
+    if not any(result.reports.values()):
+        raise next(iter(result.failures.values()))[chosen[0]]
     return result
 
 
-def _prepare(
-    name: str, variant: Variant, shared: dict[str, Any], train: Any, test: Any
-) -> tuple[Callable[[], VAE], dict[str, Any]]:
-    """How to make a variant, and its arguments of `fit`. It is tried now, and not after the others have trained."""
+def _prepare(name: str, variant: Variant, shared: dict[str, Any], train: Any, test: Any) -> _Prepared:
+    """The variant, which is tried now, and not after the others have trained."""
     if isinstance(variant, VAE) or not (isinstance(variant, Mapping) or callable(variant)):
         raise TypeError(f"the variant {name!r} must be a dict of arguments, or a function that makes a new VAE")
     given = shared | dict(variant) if isinstance(variant, Mapping) else shared
@@ -158,15 +191,33 @@ def _prepare(
     try:
         if isinstance(variant, Mapping):
             arguments = choose(train, types, {"prior": "normal"} | arguments)
-        Request(**{field.name: options[field.name] for field in fields(Request) if field.name in options})
+        Request(**{f.name: options[f.name] for f in fields(Request) if f.name in options})
         with seeded(0):
             tracer = Tracer(make())
             tracer.require_elbo()
-            tracer.open(test, schema=tracer.open(train).check().schema).check()
+            rows = tracer.open(test, schema=tracer.open(train).check().schema)
+            scored = _Scored(rows.schema.columns or [], survey(rows).identity(), rows.schema.support.is_discrete)
     except (ValueError, TypeError) as error:
         error.add_note(f"This is the variant {name!r}.")
         raise
-    return make, options
+    return _Prepared(make, options, scored)
+
+
+def _require_same_values(variants: dict[str, _Scored]) -> None:
+    (first, ours), *others = variants.items()
+    for name, theirs in others:
+        if apart := set(ours.columns) ^ set(theirs.columns):
+            cause = f"only one models the columns {reprlib.repr(sorted(map(str, apart)))}"
+        elif ours.identity != theirs.identity:
+            cause = "they read the rows as different values, as with other types or units"
+        elif ours.discrete != theirs.discrete:
+            cause = "one gives a probability and the other a density"
+        else:
+            continue
+        raise ValueError(
+            f"the likelihoods of the variants {first!r} and {name!r} cannot be compared, since {cause}: give both "
+            "the same types and the same kind of decoder"
+        )
 
 
 def _folder_name(name: str) -> str:

@@ -18,7 +18,7 @@ from .data.frames import library_of
 from .inference import verbs
 from .limits import integer
 from .registry import Spec
-from .runtime import first_tensor, seeded
+from .runtime import cpu_by_default, first_tensor, seeded
 from .vae import VAE
 
 
@@ -59,11 +59,14 @@ class VAEEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMix
         self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
         self.samples, self.random_state = samples, random_state
 
+    @cpu_by_default
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train a new model. `y` is ignored."""
         X = self._validated(X, reset=True)
         given = {name: getattr(self, name) for name in ("prior", "encoder", "decoder", "latent")}
         given = copy.deepcopy({name: value for name, value in given.items() if value is not None})
+        if hasattr(X, "tocsr") and ((X.data % 1).any() or (X.data < 0).any()):  # as a ColumnTransformer gives them
+            given.setdefault("decoder", "table")
         with seeded(self._seed()):
             vae = VAE.from_data(X, types=self.types, **given)
             vae.fit(X, epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, progress=False)
@@ -81,6 +84,7 @@ class VAEEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMix
         check_is_fitted(self)
         return _untensored(self.vae_.decode(X))
 
+    @cpu_by_default
     def score_samples(self, X: Any) -> np.ndarray:
         """Each row's log-likelihood. All rows share their noise, so a row's score is the same wherever it stands."""
         X = self._validated(X)
@@ -106,11 +110,12 @@ class VAEEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMix
         if library_of(X):  # it keeps its text and dates
             return validate_data(self, X, reset=reset, skip_check_array=True)
         has_text = not reset and any(self.vae_.schema.categories)
-        return validate_data(self, X, reset=reset, ensure_all_finite="allow-nan", dtype=None if has_text else "numeric")
+        dtype = None if has_text else "numeric"
+        return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan", dtype=dtype)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
 

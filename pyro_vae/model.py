@@ -17,11 +17,13 @@ from .data.layout import Layout
 from .data.schema import move
 from .distributions import flattened, to_pyro
 from .distributions.adapter import Adapter
+from .files import is_plain
+from .limits import allowance
 from .parts import building, contract, initializing, python_state
 from .parts.config import Config, describe_call
 from .parts.sites import OwnSites, SiteParameters
 from .registry import Spec
-from .runtime import first_tensor, uses_param_store
+from .runtime import callers_default_device, cpu_by_default, first_tensor, uses_param_store
 
 #: The methods that state the model.
 STATEMENT = ("model", "guide", "prepare", "run_prior", "run_encoder", "run_decoder")
@@ -32,7 +34,7 @@ def _with_own_sites(method: Callable) -> Callable:
 
     @functools.wraps(method)
     def wrapper(self: "Model", *arguments: Any, **options: Any) -> Any:
-        with OwnSites(self, self.site_parameters, self.schema):
+        with OwnSites(self, self.site_parameters, self.schema), callers_default_device(self):
             result = method(self, *arguments, **options)
         if uses_param_store.get():
             self._register_weights()
@@ -55,6 +57,7 @@ class Model(nn.Module):
     capturable = True
     float64 = True
 
+    @cpu_by_default
     def __init__(
         self,
         prior: Spec = "normal",
@@ -66,7 +69,7 @@ class Model(nn.Module):
         net: Spec | None = None,
         classes: int | Sequence[Name] = 0,
         context: int = 0,
-        conditioned: Sequence[str] = contract.CONDITIONED,
+        conditioned: Sequence[str] | None = None,
         missing: bool = False,
         layout: Layout | None = None,
     ):
@@ -90,6 +93,8 @@ class Model(nn.Module):
         self.shape, self.latent = self.schema.shape, self.config.latent
         self.classes, self.context, self.missing = self.schema.classes, self.schema.context, self.schema.missing
         self.untrained_rows: dict[str, int] = {}  #: by each data set's identity: how many rows every fit held out
+        #: The prior as it was given, if only the default conditions it. A resumed run may have had it otherwise.
+        self.prior_spec = prior if conditioned is None and "prior" in config.conditioned else None
         self._name = _unique_name()
         self._weights_seen: set[float] = set()
 
@@ -166,6 +171,16 @@ class Model(nn.Module):
         """The prior, the encoder and the decoder, by name."""
         return {"prior": self.prior, "encoder": self.encoder, "decoder": self.decoder}
 
+    def replace_prior(self, prior: Spec, conditioned: tuple[str, ...]) -> None:
+        """Put a fresh prior in the place of the present one."""
+        with allowance():
+            module, described = building.build_prior(
+                prior, self.latent, self.config.grid, self.schema, conditioned, self.encoder
+            )
+        self.prior = initializing.adopt(module.to(first_tensor(self)).train(self.training))
+        self.config, self.prior_spec = replace(self.config, prior=described, conditioned=conditioned), None
+        building.check(self.parts, self.config, self.schema)
+
     def snapshot(self) -> list[Any]:
         """A value that changes with anything but the weights that could change what the model computes."""
         return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows", "_weights_seen"))
@@ -196,7 +211,7 @@ class Model(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         for parameter in self.parameters():  # Pyro's weak reference cannot be pickled; it sets it again
             vars(parameter).pop("unconstrained", None)
-        return super().__getstate__()
+        return super().__getstate__() | ({} if is_plain(self.prior_spec) else {"prior_spec": None})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_name": _unique_name()})

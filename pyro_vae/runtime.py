@@ -1,13 +1,17 @@
 """Process-wide state that the library borrows for a while, and always gives back."""
 
+import functools
+import inspect
 import random
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from itertools import chain
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import pyro
@@ -17,6 +21,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 CPU = torch.device("cpu")
+P, R = ParamSpec("P"), TypeVar("R")
+
+#: What the caller gave to `torch.set_default_device`, while `cpu_by_default` has put that aside.
+callers_device: ContextVar[torch.device] = ContextVar("callers_device", default=CPU)
 
 #: Whether the built-in networks compute in bf16. Only a training step may be that coarse.
 uses_bf16: ContextVar[bool] = ContextVar("uses_bf16", default=False)
@@ -40,6 +48,33 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+def cpu_by_default(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a public function. Indices, seeds and results belong on the CPU, whatever torch's default device is."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: P.args, **options: P.kwargs) -> R:
+        if (device := torch.get_default_device()) == CPU:
+            return function(*arguments, **options)
+        with setting(callers_device, device), CPU:
+            return function(*arguments, **options)
+
+    return wrapper
+
+
+def callers_default_device(model: nn.Module) -> AbstractContextManager[Any]:
+    """A block for code that a user may have written, which may rely on a default device that the model is on."""
+    device = callers_device.get()
+    return device if device != CPU and first_tensor(model).device == device else nullcontext()
+
+
+def warn(message: str) -> None:
+    """Give a warning that points at the user's own line."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in stack)
+    inside = ("pyro_vae", "contextlib")
+    warnings.warn(message, stacklevel=next((k for k, name in enumerate(packages, 1) if name not in inside), 2))
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,13 +16,12 @@ from .inference import verbs
 from .inference.report import Report
 from .inference.structure import structure_of
 from .inference.tracer import Tracer
-from .limits import allowance, integer
+from .limits import integer
 from .model import Model
-from .parts import building, initializing
 from .registry import Spec
 from .runs import saving
 from .runs.recorder import RunFolder
-from .runtime import first_tensor, turn
+from .runtime import cpu_by_default, turn
 from .training import History, Request, Trainer, launch, learning
 from .training.request import Curve
 
@@ -46,7 +44,8 @@ class VAE(Model):
             `conv` for images of more than 2,048 cells or with a grid, and `resmlp` otherwise.
         classes: The number of labels, or their names, for a model conditioned on a label `y`.
         context: The width of `y`, for a model conditioned on a real vector.
-        conditioned: Which of `"prior"`, `"encoder"` and `"decoder"` see `y`.
+        conditioned: Which of `"prior"`, `"encoder"` and `"decoder"` see `y`. By default all, but for a prior that
+            is `normal` or takes no context, and under the decoder `counts`.
         missing: Leave NaN cells out of the likelihood.
         layout: How the rows are held, such as the kinds of a table's columns. `from_data` finds it.
 
@@ -61,6 +60,7 @@ class VAE(Model):
     """
 
     @classmethod
+    @cpu_by_default
     def from_data(cls, data: Any, *, types: Mapping[Hashable, str] | None = None, **arguments: Any) -> Self:
         """An untrained model that suits the data. `vae.schema` shows what was found, and `print(vae)` what was chosen.
 
@@ -76,6 +76,7 @@ class VAE(Model):
         """That of the latest `fit`, even an interrupted one."""
         return History()
 
+    @cpu_by_default
     def fit(
         self,
         data: Any,
@@ -135,6 +136,7 @@ class VAE(Model):
             run()
         return self.history
 
+    @cpu_by_default
     def trainer(
         self,
         data: Any,
@@ -171,6 +173,7 @@ class VAE(Model):
         )
         return launch.make_trainer(self, data, request, device)
 
+    @cpu_by_default
     def initialize(self, data: Any) -> Self:
         """Set the parts' scales and starting values from training rows. A new model's first `fit` does."""
         rows = Tracer(self).open(data).check()
@@ -178,14 +181,17 @@ class VAE(Model):
             learning.initialize(self, rows, learning.draw_sample(rows), self.parts)
         return self
 
+    @cpu_by_default
     def evaluate(self, data: Any, samples: int = 100) -> Report:
         """The ELBO, its two terms and the log-likelihood, from `samples` posterior draws for each row."""
         return verbs.evaluate(self, data, samples)
 
+    @cpu_by_default
     def log_prob(self, data: Any, samples: int = 100) -> Tensor:
         """The importance-sampled log p(x) of each row, or of its observed cells."""
         return verbs.log_prob(self, data, samples)
 
+    @cpu_by_default
     def anomaly(self, data: Any, cells: bool = False) -> Tensor:
         """How odd each row is, or with `cells` each cell: about 0 for a usual one, and higher for an odder one.
 
@@ -194,30 +200,37 @@ class VAE(Model):
         scores = verbs.anomaly(self, data, cells)
         return self.schema.restore_cells(scores, data) if cells else scores
 
+    @cpu_by_default
     def embed(self, data: Any) -> Tensor:
         """The posterior mean of each row, moved onto its support. Several latent sites lie side by side."""
         return verbs.embed(self, data)
 
+    @cpu_by_default
     def reconstruct(self, data: Any, sample: bool = False, *, y: Any = None) -> Any:
         """The decoder's mean at each row's embedding or, with `sample`, at a posterior draw.
 
         Each row is encoded under its own label or context. With `y`, one for all or for each, it is decoded under that.
+        If the prior is conditioned, the latents first move to the like place under that `y`.
         """
         return self.schema.restore(verbs.reconstruct(self, data, sample, y), data)
 
+    @cpu_by_default
     def decode(self, z: Any, y: Any = None) -> Any:
         """The decoder's mean at latents that are laid out as `embed` gives them."""
         return self.schema.restore(verbs.decode_given(self, z, y))
 
+    @cpu_by_default
     def clusters(self, data: Any) -> Tensor:
         """Each row's probabilities over the components of a mixture prior, at its embedding."""
         return verbs.clusters(self, data)
 
+    @cpu_by_default
     def generate(self, n: int, y: Any = None) -> Any:
         """The decoder's mean at `n` draws from the prior. `y` is one label or context, or one for each."""
         n = integer("n", n, 0)
         return self.schema.restore(verbs.decode(self, n, verbs.chosen_y(self, y, n)))
 
+    @cpu_by_default
     def sample(self, n: int, y: Any = None, *, given: Mapping[Hashable, Any] | None = None) -> Any:
         """`n` draws from the model: as `generate`, with the decoder's noise.
 
@@ -228,10 +241,12 @@ class VAE(Model):
             verbs.sample_given(self, n, verbs.chosen_y(self, y, n), {} if given is None else given)
         )
 
+    @cpu_by_default
     def interpolate(self, a: Any, b: Any, steps: int = 10) -> Any:
         """The decoder's mean at `steps` points on the shortest way between two examples' embeddings."""
         return self.schema.restore(verbs.interpolate(self, a, b, steps))
 
+    @cpu_by_default
     def impute(self, data: Any, samples: int = 100, *, draws: int | None = None) -> Any:
         """The data, with each hole filled by its posterior mean or, in a category, its mode. Needs `missing=True`.
 
@@ -243,21 +258,18 @@ class VAE(Model):
         copies = [self.schema.restore(x, data, filled=True) for x in verbs.impute(self, data, samples, draws).unbind(1)]
         return copies[0] if draws is None else copies
 
+    @cpu_by_default
     def with_prior(self, prior: Spec) -> Self:
         """A copy with a fresh prior, which `fit(data, only="prior")` then trains."""
         if not structure_of(self).uses_prior:
             raise ValueError(f"{type(self).__name__}.model does not call self.prior, so another would change nothing")
         with turn:
             twin = copy.deepcopy(self)
-        with allowance():
-            module, described = building.build_prior(
-                prior, self.latent, self.config.grid, self.schema, self.config.conditioned, twin.encoder
-            )
-        twin.prior = initializing.adopt(module.to(first_tensor(self)).train(self.training))
-        twin.config, twin.history = replace(self.config, prior=described), History()
-        building.check(twin.parts, twin.config, self.schema)
+        twin.replace_prior(prior, self.config.conditioned)
+        twin.history = History()
         return twin
 
+    @cpu_by_default
     def param(self, name: str) -> Tensor:
         """The constrained value of a `pyro.param` site in a subclass's `model` or `guide`."""
         structure_of(self)  # which runs them, and so learns the constraints
@@ -270,6 +282,7 @@ class VAE(Model):
         return files.write(path, saving.encode(self))
 
     @classmethod
+    @cpu_by_default
     def load(cls, path: PathLike, **parts: Any) -> Self:
         """Read a saved model onto the CPU. Pass again any part, or other argument, that was not a plain value."""
         return saving.load(cls, path, parts)

@@ -12,8 +12,12 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from pyro_vae import VAE, export, plot, priors, testing
+from pyro_vae.inference.relabelling import Relabelling
+from pyro_vae.inference.tracer import Tracer
+from pyro_vae.registry import PRIORS
+from pyro_vae.runtime import running
 
-CONDITIONAL = ["normal", "maf", "nsf", "mixture", "flow_matching"]
+CONDITIONAL = ["normal", "maf", "nsf", "mixture", "vamp", "flow_matching"]
 IDENTIFIABLE = {"conditioned": ("prior", "encoder")}
 Y = torch.arange(240) % 3
 X = (torch.eye(3).repeat(1, 2)[Y] + 0.6 * torch.rand(240, 6, generator=torch.Generator().manual_seed(0)) > 0.57).float()
@@ -70,6 +74,46 @@ def test_another_conditioned_prior_is_trained_alone_plotted_and_exported(tmp_pat
     assert '"classes":[]' in export.explorer(other, tmp_path / "page.html").read_text("utf-8")
 
 
+@pytest.mark.parametrize("prior", PRIORS)
+def test_by_default_every_prior_obeys_the_label(prior):
+    vae, other = tiny(prior, classes=3, net="mlp"), (Y + 1) % 3
+    fit(vae, (X, Y), epochs=60, lr=0.02, beta=0.5)
+    assert (vae.generate(240, Y).argmax(1) % 3 == Y).float().mean() > 0.9
+    assert (vae.reconstruct((X, Y), y=other).argmax(1) % 3 == other).float().mean() > 0.9
+    assert_close(vae.reconstruct((X, Y), y=Y), vae.reconstruct((X, Y)), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("setting", [{"classes": 3}, {"context": 3}], ids=str)
+@pytest.mark.parametrize("prior", ["normal", "maf", "mixture"])
+def test_latents_that_move_to_another_y_are_like_its_priors_draws(prior, setting):
+    tracer = Tracer(shake(tiny(prior, conditioned="prior", **setting), 0.15))
+    y, new_y = (torch.full((20_000,), k) if "classes" in setting else torch.eye(3)[[k] * 20_000] for k in (0, 2))
+    with running(tracer.model):
+        z, expected = tracer.prior_draws(len(y), y), tracer.prior_draws(len(y), new_y)
+        moved = Relabelling(tracer)(z, y, new_y)
+        assert_close(Relabelling(tracer)(moved, new_y, y), z, atol=1e-3, rtol=1e-3)
+    assert (z.mean(0) - expected.mean(0)).norm() > 0.2
+    assert_close(moved.mean(0), expected.mean(0), atol=0.08, rtol=0)
+    if prior != "mixture" or "classes" in setting:
+        assert_close(moved.T.cov(), expected.T.cov(), atol=0.1, rtol=0.1)
+
+
+def test_which_parts_see_y_by_default():
+    for prior, decoder, sees in [
+        ("maf", "bernoulli", 3),
+        ("normal", "bernoulli", 2),
+        (Student, "bernoulli", 2),
+        ("mixture", "counts", 2),
+    ]:
+        assert len(tiny(prior, decoder=decoder, classes=2).config.conditioned) == sees
+
+
+def test_a_rare_class_has_pseudo_inputs_of_its_own():
+    y = torch.cat([torch.zeros(237), torch.tensor([1, 1, 2])])
+    prior = tiny("vamp", classes=3).initialize((X, y)).prior
+    assert sorted(prior.anchors.argmax(1).tolist()) == [0, 0, 1, 1, 2]
+
+
 NAMES = ["stim", "ctrl", "Ω wash"]
 LABELS = [NAMES[k] for k in Y]
 HOLDERS = {
@@ -119,7 +163,7 @@ def test_names_are_saved_and_numbers_are_names_too(names, tmp_path):
         (lambda: tiny(**IDENTIFIABLE), "pass classes or context"),
         (lambda: tiny(classes=2, conditioned=("prior", "net")), "conditioned must name"),
         (lambda: tiny(classes=2, conditioned=()), "conditioned must name"),
-        (lambda: tiny("vamp", classes=2, **IDENTIFIABLE), "'vamp' cannot be conditioned"),
+        (lambda: tiny(Student, classes=2, **IDENTIFIABLE), "'Student' cannot be conditioned"),
         (lambda: tiny(Student(2), classes=2, **IDENTIFIABLE), "prior does not fit.*context of 2"),
     ],
 )

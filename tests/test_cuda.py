@@ -4,8 +4,11 @@ import copy
 import gc
 import math
 import random
+import weakref
 from contextlib import contextmanager
 
+import every_verb
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -20,15 +23,22 @@ from helpers import (
     same_weights,
     shake,
     stop_at,
+    suits,
     tiny,
     torchrun,
 )
+from test_counts import cells
+from test_photos import photos
+from test_tables import people
 from torch import nn
 from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from pyro_vae import VAE, datasets, plot, testing
+from pyro_vae.inference import tracer
 from pyro_vae.inference.tracer import Tracer
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
 from pyro_vae.training import plan
@@ -48,13 +58,123 @@ def replays(monkeypatch):
 
 @pytest.mark.parametrize("parts", [{kind: name} for kind, names in KINDS.items() for name in names], ids=str)
 def test_training_on_cuda_gives_a_model_that_the_cpu_agrees_with(parts, tmp_path):
-    shape = (1, 9, 9)
-    vae, x = tiny(**parts, net="conv", shape=shape), rows(64, shape, parts.get("decoder", "bernoulli"))
+    shape, net = ((1, 9, 9), "conv") if suits(parts.get("decoder"), (1, 9, 9)) else ((9,), "resmlp")
+    vae, x = tiny(**parts, net=net, shape=shape), rows(64, shape, parts.get("decoder", "bernoulli"))
     fit(vae, x, val=0.2, run_dir=tmp_path)
     assert next(vae.parameters()).is_cuda and vae.generate(2).is_cpu
     loaded = VAE.load(tmp_path / "model.safetensors")
     assert_close(vae.embed(x), loaded.embed(x), atol=1e-4, rtol=1e-4)
     assert vae.evaluate(x).elbo == pytest.approx(loaded.evaluate(x).elbo, rel=0.01)
+
+
+@pytest.mark.parametrize("default", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", every_verb.KINDS)
+def test_every_verb_on_every_kind_of_data(kind, default, replays, tmp_path):
+    torch.set_default_device(default)
+    try:
+        with torch.device("cpu"):
+            x, y, arguments = every_verb.KINDS[kind]()
+        vae = VAE.from_data(x, **arguments)
+        assert next(vae.parameters()).device.type == default
+        fit(vae, (x, y), val=0.2, batch_size=8, run_dir=tmp_path, precision="float32")
+        found, loaded = every_verb.fixed_answers(vae, x, y), VAE.load(tmp_path / "model.safetensors")
+        every_verb.ask_everything_else(vae, x, y, tmp_path)
+    finally:
+        torch.set_default_device(None)
+    assert next(vae.parameters()).is_cuda and next(loaded.parameters()).is_cpu and replays
+    for ours, theirs in zip(found, every_verb.fixed_answers(loaded, x, y), strict=True):
+        # Rounding may tip a table's value over to its neighbour.
+        assert torch.isclose(ours, theirs, 1e-3, 1e-2, equal_nan=True).float().mean() > 0.99
+
+
+def test_a_users_part_may_rely_on_the_default_device():
+    class Plain(nn.Module):
+        def forward(self):
+            return MultivariateNormal(torch.zeros(2), scale_tril=torch.eye(2))
+
+    x = rows()
+    with torch.device("cuda"):
+        vae = tiny(lambda latent: Plain())
+        fit(vae, x, val=0.2)
+        assert math.isfinite(vae.evaluate(x).elbo) and vae.sample(2).is_cpu
+
+
+def test_lists_and_indices_may_be_on_the_gpu():
+    vae, x, y, some = tiny(classes=["a", "b"]).cuda(), rows(), torch.arange(40) % 2, torch.arange(5, 25)
+    expected, pairs = vae.embed((x[some], y[some])), list(zip(x.cuda(), y.cuda(), strict=True))
+    for data in (
+        (list(x[some].cuda()), list(y[some].cuda())),
+        Subset(TensorDataset(x.cuda(), y.cuda()), some.cuda()),
+        Subset(pairs, some.cuda()),
+        DataLoader(pairs, 8, sampler=SubsetRandomSampler(some.cuda())),
+    ):
+        assert_close(vae.embed(data), expected)
+        assert plot.latent(vae, data).encode() and fit(copy.deepcopy(vae), data).train_loss[-1] > 0
+
+
+def test_a_compiler_that_fails_costs_no_run(replays, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile", lambda *_: 1 / 0)
+    plain, failed = (repeatably(tiny, "maf") for _ in range(2))
+    repeatably(fit, plain, rows(64), batch_size=16)
+    with pytest.warns(UserWarning, match="could not be compiled.*ZeroDivisionError"):
+        repeatably(fit, failed, rows(64), batch_size=16, compile=True)
+    assert_close(failed.state_dict(), plain.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that new tensors hold on the GPU at one time."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.alive, self.bytes = weakref.WeakKeyDictionary(), 0
+        self.old = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if (
+                isinstance(tensor, torch.Tensor)
+                and tensor.is_cuda
+                and tensor.untyped_storage().data_ptr() not in self.old
+            ):
+                self.alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        self.bytes = max(self.bytes, sum(self.alive.values()))
+        return result
+
+
+LARGE = {
+    "cells": lambda: (cells(1000, 2000), {}),
+    "table": lambda: (people(20_000), {}),
+    "photographs": lambda: (photos(200, (32, 32)), {}),
+    "digits": lambda: (
+        np.where(np.arange(28) < 2, np.nan, rows(3000, (1, 28, 28))),
+        {"prior": "maf", "encoder": "iaf"},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LARGE)
+def test_every_verb_stays_within_its_memory(kind, monkeypatch):
+    """A sixteenth of the usual pieces must take under a sixteenth of a gigabyte."""
+    monkeypatch.setattr(tracer, "GPU_BYTES", tracer.GPU_BYTES // 16)
+    x, arguments = LARGE[kind]()
+    vae, few = VAE.from_data(x, **arguments), x[: len(x) // 10]
+    fit(vae, x[:200], epochs=1)
+    verbs = {
+        "evaluate": lambda: vae.evaluate(few, 10),
+        "embed": lambda: vae.embed(x),
+        "reconstruct": lambda: vae.reconstruct(x),
+        "anomaly": lambda: vae.anomaly(x),
+        "generate": lambda: vae.generate(len(x)),
+        "sample": lambda: vae.sample(len(x)),
+    }
+    if vae.missing:
+        verbs |= {"impute": lambda: vae.impute(few, 10), "draws": lambda: vae.impute(few[:100], 10, draws=30)}
+    for name, verb in verbs.items():
+        with Peak(vae) as peak:
+            verb()
+        print(kind, name, peak.bytes * 16 / 1e9)
+        assert 0 < peak.bytes < 1e9 / 16, name
 
 
 @pytest.mark.parametrize("parts", EVERY_PART, ids=str)

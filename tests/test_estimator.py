@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from helpers import python
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 from test_tables import people
 
@@ -42,3 +44,13 @@ def test_a_score_is_the_likelihood_wherever_the_row_stands(encoder):
 def test_the_rest_of_the_library_needs_no_frames_and_no_scikit_learn():
     script = "import sys, pyro_vae; print({'sklearn', 'pandas', 'polars', 'pyarrow'} & sys.modules.keys())"
     assert python("-c", script).stdout.strip() == "set()"
+
+
+@pytest.mark.parametrize("numbers", [[], ["wage"]])
+def test_it_follows_a_one_hot_encoder(numbers):
+    columns = [(OneHotEncoder(), ["job"]), (StandardScaler(), numbers)]
+    found = []
+    for threshold in (1, 0):  # sparse, then dense
+        steps = make_column_transformer(*columns, sparse_threshold=threshold), VAEEstimator(epochs=2, random_state=0)
+        found.append(make_pipeline(*steps).fit_transform(people(200)))
+    assert np.allclose(*found)

@@ -148,3 +148,8 @@ def no_formula(loc, scale):
 def test_active_units_do_not_depend_on_the_scale(prior, make, active):
     report = tiny(Prior(prior), Encoder(make, 32), latent=32).evaluate(rows(3000), 2)
     assert report.active_units == active and ("collapsed" in repr(report)) == (not active) and math.isfinite(report.kl)
+
+
+def test_a_delta_posterior_is_named():
+    with pytest.raises(ValueError, match="Delta, a single point with no density"):
+        tiny(encoder=Encoder(lambda a, _: dist.Delta(a, event_dim=1))).log_prob(rows())

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import zuko
@@ -235,3 +236,17 @@ def test_only_the_prior_trains(prior):
     assert same_weights(twin.encoder, vae.encoder) and same_weights(twin.decoder, vae.decoder)
     assert twin.evaluate(x).elbo > vae.evaluate(x).elbo + 0.05
     assert history.train_loss[-1] == pytest.approx(-twin.evaluate(x).elbo, abs=0.3)
+
+
+@pytest.mark.parametrize("examples", [None, np.array([[0, 9, 4], [2, 2, 7]])])
+def test_an_encoder_of_codes_passes_the_check(examples):
+    class Embedding(nn.Module):
+        def __init__(self, shape, latent):
+            super().__init__()
+            self.vectors = nn.Embedding(10, latent)
+
+        def forward(self, x):
+            assert examples is None or x.shape[-1] == 3
+            return Independent(Normal(self.vectors(x.long()).mean(-2), x.new_ones(())), 1)
+
+    testing.check_encoder(Embedding, rows=examples)

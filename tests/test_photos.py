@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 import zuko
 from helpers import SMALL, captured_and_plain, fit, repeatably, same_weights, shake, tiny
-from PIL import Image
+from PIL import ExifTags, Image
 from scipy import stats
 from torch import nn
 from torch.distributions import Independent, Normal
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import default_loader
 from torchvision.transforms import ToTensor
 
 from pyro_vae import VAE, export, plot, testing
@@ -265,3 +266,77 @@ def test_recording_plots_export_and_another_prior(tmp_path):
     assert same_weights(other.decoder, vae.decoder)
     for model in (vae, other):
         assert export.onnx(model, tmp_path / "part.onnx", "generator").exists()
+
+
+@pytest.mark.parametrize("mode", ["I;16", "I;16B", "I;16L"])
+def test_sixteen_bits_in_any_order_of_bytes(mode, tmp_path):
+    values = photos(4, channels=1)[..., 0].astype(np.uint16) * 257
+    (tmp_path / "class").mkdir()
+    for k, image in enumerate(values):
+        raw = image.astype(">u2" if mode == "I;16B" else "<u2").tobytes()
+        Image.frombytes(mode, image.shape[::-1], raw).save(tmp_path / "class" / f"{k}.tiff")
+    opened = [Image.open(path) for path in sorted(tmp_path.glob("class/*"))]
+    vae = VAE.from_data(opened, **LIGHT)
+    assert np.array_equal(Tracer(vae).open(opened).head(4).x, values)
+    folder = ImageFolder(tmp_path, ToTensor())
+    assert np.array_equal(Tracer(VAE.from_data(folder, **LIGHT)).open(folder).head(4).x[:, 0], values // 257)
+
+
+def test_a_photograph_is_turned_as_its_tag_says(tmp_path):
+    (tmp_path / "class").mkdir()
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6  # the camera lay on its side
+    for k, image in enumerate(photos(4)):
+        Image.fromarray(np.rot90(image)).save(tmp_path / "class" / f"{k}.png", exif=tags)
+    opened, folder = [Image.open(path) for path in sorted(tmp_path.glob("class/*"))], ImageFolder(tmp_path, ToTensor())
+    for data in (opened, ImageFolder(tmp_path), folder, Subset(folder, range(4)), DataLoader(folder, 2)):
+        found = Tracer(VAE.from_data(data, **LIGHT)).open(data).head(4).x
+        assert np.array_equal(found.permute(0, 2, 3, 1), photos(4))
+    assert folder.loader is default_loader
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    (tmp_path / "class").mkdir()
+    paths = [tmp_path / "class" / f"photo{k}.jpg" for k in range(3)]
+    for path, image in zip(paths, photos(3, (64, 64)), strict=True):
+        Image.fromarray(image).save(path)
+    paths[1].write_bytes(paths[1].read_bytes()[:-200])
+    for data in (ImageFolder(tmp_path), list(map(Image.open, paths))):
+        with pytest.raises(OSError, match=r"photo1\.jpg.*truncated"):
+            VAE.from_data(data)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"), [(lambda x: x / 127.5 - 1, lambda x: x), (lambda x: x + 0.5, lambda x: x / 255)]
+)
+def test_real_valued_images_in_other_units_are_refused(trained, given):
+    x = photos().astype(np.float32)
+    vae = VAE.from_data(trained(x), **LIGHT)
+    fit(vae, trained(x), epochs=1)
+    assert vae.config.decoder["name"] == "gaussian" and vae.log_prob(trained(x[:1]), 1).isfinite().all()
+    for verb in (vae.embed, vae.reconstruct, vae.log_prob, vae.evaluate):
+        with pytest.raises(ValueError, match="same units"):
+            verb(given(x))
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_images_from_minus_one_to_one_get_the_right_cure(white):
+    with pytest.raises(ValueError, match=r"negative values.*\(x \+ 1\)"):
+        VAE.from_data(photos() / (255 // white), **LIGHT).embed(photos() / 127.5 - 1)
+
+
+@pytest.mark.parametrize("size", [(1024, 1024), (1200, 1600)])
+def test_large_images_get_a_grid_within_the_limit(size):
+    vae = VAE.from_data(photos(2, size))
+    assert vae.embed(photos(1, size)).shape == (1, vae.latent)
+
+
+@pytest.mark.parametrize(
+    "other", [np.ones((12, 5)), np.linspace(0, 1, 12), photos(), [[1, 2]] * 12], ids=lambda v: np.shape(v).__repr__()
+)
+def test_no_values_of_a_dict_are_dropped_in_silence(other):
+    items = [{"image": image, "protein": values} for image, values in zip(photos(), other, strict=True)]
+    for data in ({"image": photos(), "protein": other}, items):
+        with pytest.raises(ValueError, match="'protein' too"):
+            VAE.from_data(data)
+    assert VAE.from_data({"image": photos(), "id": np.arange(12), "file": ["a"] * 12}, **LIGHT).shape == (3, 16, 20)

@@ -206,3 +206,27 @@ def test_compare_refuses_before_it_trains(last, options, message, tmp_path):
     with pytest.raises((ValueError, TypeError), match=message):
         compare({"fine": {}, "last": last}, rows(), rows(), run_dir=tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"types": {"b": "ignore"}}, r"columns \['b'\]"),
+        ({"types": {"b": "category"}}, "different values"),
+        ({"decoder": "poisson"}, "a probability"),
+    ],
+)
+def test_compare_refuses_likelihoods_of_different_things(other, cause):
+    frame = pd.DataFrame(5 + rows(60, (3,), "counts").numpy(), columns=list("abc"))
+    with pytest.raises(ValueError, match=f"'plain' and 'other' cannot be compared.*{cause}"):
+        compare({"plain": {}, "other": other}, frame, frame)
+
+
+def test_a_variant_that_fails_is_named_and_costs_no_other():
+    variants = {"broken": {"callbacks": lambda *_: 1 / 0}, "fine": {}}
+    with pytest.warns(UserWarning, match="'broken' failed under the seed [01]: ZeroDivisionError"):
+        result = compare(variants, rows(), rows(9), seeds=2, **QUICK)
+    assert result.reports["fine"] == compare({"fine": {}}, rows(), rows(9), seeds=2, **QUICK).reports["fine"]
+    assert (
+        list(result.failures["broken"]) == [0, 1] and "failed under 2 of 2" in repr(result) and result.plot().encode()
+    )

@@ -338,3 +338,29 @@ def test_a_picture_that_fails_does_not_cost_the_epoch(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         fit(vae := tiny(), rows(), run_dir=tmp_path)
     assert same_weights(VAE.load(tmp_path / "model.safetensors"), vae) and (tmp_path / "resume.safetensors").exists()
+
+
+def test_one_renamed_level_is_all_that_a_refusal_shows(tmp_path):
+    vae, frame, _ = RUNS["frame"]()
+    fit(vae, frame, run_dir=tmp_path)
+    frame = frame.replace({"right": "rite"}).astype({"side": object})
+    other = VAE.from_data(
+        frame,
+        **{
+            kind: (part["name"], part["options"])
+            for kind in ("prior", "decoder", "net")
+            for part in [getattr(vae.config, kind)]
+        },
+    )
+    with pytest.raises(ValueError, match=r"\['side'\].levels\[1\] was right and is rite\. Repeat") as caught:
+        fit(other, frame, run_dir=tmp_path, resume=True)
+    assert len(str(caught.value)) < 250
+
+
+def test_a_refused_resume_leaves_the_default_conditioning(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/saved/format-2/runs/plain_array", tmp_path / "run")
+    vae, data, _ = RUNS["plain_array"]()
+    prior = vae.prior
+    with pytest.raises(ValueError, match="epochs was 8"):
+        fit(vae, data, run_dir=folder, resume=True)
+    assert vae.prior is prior and "prior" in vae.config.conditioned

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -187,3 +188,25 @@ def test_damage_never_gives_another_model(tmp_path_factory, data):
         assert str(path) in str(error)
     else:
         assert same_weights(loaded, VAE.load(KEPT[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("every-kind", lambda layout: layout.update(library="excel")),
+        ("every-kind", lambda layout: layout["columns"][0].update(kind="money")),
+        ("every-kind", lambda layout: layout["columns"][1].update(levels=[])),
+        ("every-kind", lambda layout: layout["columns"][0].update(dtype="float65")),
+        ("every-kind", lambda layout: layout["columns"][6].update(dtype={"ordered": True})),
+        ("every-kind", lambda layout: layout["columns"][7].update(zone="Europe/Atlantis")),
+        ("every-kind", lambda layout: layout["columns"].pop()),
+        ("flow-on-a-grid", lambda layout: layout.update(white=7)),
+        ("flow-on-a-grid", lambda layout: layout.update(shape=[5, 5, 3])),
+        ("named-genes", lambda layout: layout.pop("genes")),
+    ],
+)
+def test_an_edited_layout_is_refused_when_it_is_loaded(name, change, tmp_path):
+    path = Path(shutil.copy(Path(__file__).parent / f"saved/format-2/layouts/{name}.safetensors", tmp_path))
+    edited(lambda content: change(content["arguments"]["layout"]))(path)
+    with pytest.raises(ValueError, match=f"cannot load .*{name}"):
+        VAE.load(path)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import ROOT, Student, captured_and_plain, fit, repeatably, rows, same_weights, shake, stop_at, tiny
 from pyro import poutine
-from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import SVI, Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO, config_enumerate
 from torch import nn
 from torch.distributions import MultivariateNormal, constraints
 from torch.testing import assert_close
@@ -419,3 +419,75 @@ def test_export_takes_just_the_parts_that_a_subclass_leaves_alone(tmp_path):
     assert all(export.onnx(vae, tmp_path / part, part).exists() for part in ("encoder", "decoder"))
     with pytest.raises(ValueError, match="Shifted"):
         export.onnx(vae, tmp_path / "generator", "generator")
+
+
+@pytest.mark.parametrize("features", [11, 13])
+def test_a_plate_of_features_is_never_taken_for_the_rows(features):
+    weights = torch.randn(features)
+
+    class Factor(VAE):
+        def model(self, x):
+            columns, rows = pyro.plate("columns", features, dim=-1), pyro.plate("rows", len(x), dim=-2)
+            with rows:
+                z = pyro.sample("z", dist.Normal(0.0, 1.0))
+            with rows, columns:
+                pyro.sample("x", dist.Normal(z * weights, 1.0), obs=x)
+
+        def guide(self, x):
+            variance = 1 / (1 + weights @ weights)
+            with pyro.plate("rows", len(x), dim=-2):
+                pyro.sample("z", dist.Normal(variance * (x @ weights)[:, None], variance.sqrt()))
+
+    exact = MultivariateNormal(torch.zeros(features), torch.eye(features) + weights.outer(weights))
+    for count in (features, 4):
+        x = exact.sample((count,))
+        assert_close(Factor(decoder="gaussian", shape=features).log_prob(x, 2), exact.log_prob(x), atol=1e-3, rtol=0)
+
+
+def with_factor(term):
+    class Factored(VAE):
+        def model(self, x=None, y=None, *, n=1):
+            x, y, n = self.prepare(x, y, n)
+            with pyro.plate("batch", n):
+                z = pyro.sample("z", self.run_prior())
+                pyro.factor("term", term(z))
+                return pyro.sample("x", self.run_decoder(z), obs=x)
+
+    return Factored(**SMALL, missing=True)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda z: -(z.mean(-2, keepdim=True) - torch.randn_like(z).mean(-2, keepdim=True)).square().sum(-1),
+        lambda z: -torch.cdist(z, z).mean(-1),
+        lambda z: torch.tensor(-1 / z.shape[-2]),
+    ],
+    ids=["a random MMD", "pairs", "the batch's size"],
+)
+def test_a_score_that_depends_on_the_batch_is_refused(term):
+    vae = with_factor(term)
+    assert math.isfinite(fit(vae, rows()).train_loss[-1]) and vae.embed(rows()).shape == (40, 2)
+    for verb, x in itertools.product((vae.log_prob, vae.evaluate, vae.anomaly, vae.impute), (rows(1), rows())):
+        with pytest.raises(ValueError, match=r"'term'.*depends on the other rows"):
+            verb(x)
+
+
+def test_a_random_factor_of_one_row_is_not_taken_for_one_of_the_batch():
+    assert with_factor(lambda z: -(z + torch.randn_like(z)).square().sum(-1)).log_prob(rows()).isfinite().all()
+
+
+def test_enumeration_is_never_ignored_in_silence():
+    class Summed(Clusters):
+        def guide(self, x, y=None):
+            config_enumerate(super().guide)(x)
+
+    vae, x = Summed(), rows(8)
+    with pytest.raises(ValueError, match=r"'cluster' asks for enumeration.*TraceEnum_ELBO"):
+        fit(vae, x)
+    log_p, log_q = vae.tables(x)
+    exact = -(log_q.exp() * (log_p - log_q)).sum()
+    assert vae.trainer(x, objective=TraceEnum_ELBO(max_plate_nesting=1)).step(x) == pytest.approx(exact.item(), 1e-4)
+    with pytest.warns(UserWarning, match="'cluster' asks for enumeration") as caught:
+        vae.log_prob(x)
+    assert caught[0].filename == __file__

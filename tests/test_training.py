@@ -235,3 +235,13 @@ assert state() == before and flags == [check() for check in checks] and not pyro
 def test_the_process_is_left_as_it_was(first, tmp_path):
     done = python("-c", GUEST.format(first=first), cwd=tmp_path, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_inference_mode_is_named():
+    vae = tiny()
+    with torch.inference_mode():
+        made_inside = tiny()
+        with pytest.raises(ValueError, match=r"inference_mode.*outside that block"):
+            fit(vae, rows())
+    with pytest.raises(ValueError, match=r"made under torch\.inference_mode"):
+        fit(made_inside, rows())

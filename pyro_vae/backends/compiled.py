@@ -4,14 +4,13 @@ import operator
 import os
 import shutil
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ..runtime import CPU
+from ..runtime import CPU, warn
 from .capture import record, rehearsal
 from .kernels import is_onednn_product, onednn_linear
 from .replay import FixedMemory
@@ -30,16 +29,21 @@ class Compiled(FixedMemory):
         if not self.fuses(len(inputs[0])):
             return super().record(function, inputs)
         with rehearsal(self.state(), CPU):
-            module = record(function, inputs)
-            try:
-                compiled = compile_graph(module, inputs)
-                compiled(*inputs)  # some faults show only now
-                return compiled
-            except Exception as error:  # Inductor and the C++ compiler raise many kinds
-                cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
-        warnings.warn(f"the step could not be compiled, so training goes on without that ({cause})", stacklevel=2)
-        self.compiles = False
-        return function
+            compiled = try_to_compile(record(function, inputs), inputs)
+        self.compiles = compiled is not None
+        return compiled or function
+
+
+def try_to_compile(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable | None:
+    """The compiled function, which has run once. If that fails, a warning and None. Either way `module` is used up."""
+    try:
+        compiled = compile_graph(module, inputs)
+        compiled(*inputs)  # some faults show only now, and a GPU tunes its kernels
+        return compiled
+    except Exception as error:  # Inductor and the compilers raise many kinds
+        cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+    warn(f"the step could not be compiled, so training goes on without that ({cause})")
+    return None
 
 
 def has_compiler() -> bool:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from .base import Backend, signature
 from .branches import Branches, computes
 from .capture import record, rehearsal
-from .compiled import compile_graph
+from .compiled import try_to_compile
 
 LANES = 6  #: the streams over which a graph branches
 BRANCH_BYTES = 2**30  #: branching keeps all of a step's results. With more than this, its kernels fill the GPU anyway
@@ -27,7 +27,12 @@ class CudaGraphs(Backend):
         self.self_contained = False  # whether the latest `compute` was
 
     def record(self, function: Callable, inputs: tuple[Tensor, ...]) -> Callable:
-        return Recording(function, inputs, self.state(), self.fuses(len(inputs[0])))
+        compiled = None
+        if self.fuses(len(inputs[0])):
+            with rehearsal(self.state(), inputs[0].device):
+                compiled = try_to_compile(record(function, inputs), inputs)
+            self.compiles = compiled is not None
+        return Recording(function, inputs, self.state(), compiled)
 
     def compute(self, function: Callable, *inputs: Tensor) -> None:
         route = self._route(function, inputs)
@@ -49,7 +54,7 @@ class CudaGraphs(Backend):
 
 
 class Recording:
-    """The recorded operations of `function`.
+    """The recorded operations of `function`, or their `compiled` form.
 
     Capturing these, and not the function, keeps two things out of a CUDA graph that would break it: the
     copying of Python numbers to the device, and autograd's ties to the stream of an earlier pass.
@@ -58,15 +63,14 @@ class Recording:
         self_contained: Whether they neither wait for the device nor draw on the CPU, as a graph requires.
     """
 
-    def __init__(self, function: Callable, inputs: tuple[Tensor, ...], state: Iterable[Tensor], compiles: bool):
+    def __init__(
+        self, function: Callable, inputs: tuple[Tensor, ...], state: Iterable[Tensor], compiled: Callable | None
+    ):
         with rehearsal(state, inputs[0].device):
             self.module = record(function, inputs)
             results = [node.meta.get("val") for node in self.module.graph.nodes if computes(node.target)]
-            self.branches = sum(r.nbytes for r in tree_leaves(results) if isinstance(r, Tensor)) <= BRANCH_BYTES
-            self.forward: Callable = self.module.forward
-            if compiles:
-                self.forward, self.branches = compile_graph(self.module, inputs), False
-                self.forward(*inputs)  # the first call tunes its kernels, and waits for that
+            size = sum(result.nbytes for result in tree_leaves(results) if isinstance(result, Tensor))
+            self.forward, self.branches = compiled or self.module.forward, compiled is None and size <= BRANCH_BYTES
             before = torch.get_rng_state()
             self.self_contained = not self._waits(inputs) and torch.equal(before, torch.get_rng_state())
 

@@ -14,6 +14,7 @@ import numpy as np
 from .frames import Cells, from_objects, plain
 from .labels import Name, text_of
 
+KINDS = ("real", "integer", "category", "datetime", "duration", "ignore", "empty")
 EPOCH, SECOND = np.datetime64(0, "s"), np.timedelta64(1, "s")
 ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?")
 

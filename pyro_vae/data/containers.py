@@ -39,7 +39,7 @@ def as_array(data: Any, columns: list[Hashable] | None = None, *, spare: bool = 
         names = names if columns is None else [names[k] for k in column_positions(names, columns, spare)]
         data = np.stack([_numbers(name, np.asarray(data[name])) for name in names], 1)
     elif not isinstance(data, (np.ndarray, Matrix)):
-        data = np.asarray(data)
+        data = as_numpy(data)
 
     if data.is_complex() if isinstance(data, Tensor) else data.dtype.kind not in "biuf":
         found = "text" if getattr(data.dtype, "kind", "") in ("U", "S") else f"values of dtype {data.dtype}"
@@ -48,6 +48,15 @@ def as_array(data: Any, columns: list[Hashable] | None = None, *, spare: bool = 
             "a DataFrame, a sparse matrix, a Dataset or a DataLoader. Read files with pandas or torchvision"
         )
     return data
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    """`np.asarray`, also of a tensor or a list of them, on any device and with or without a gradient."""
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, (list, tuple)) and values and isinstance(values[0], Tensor):
+        return np.asarray([as_numpy(value) for value in values])
+    return np.asarray(values)
 
 
 def take(array: Any, index: Tensor | None = None) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..limits import sizes
 from .containers import as_array
 from .layout import Layout
 
@@ -49,7 +50,13 @@ class Images(Layout):
         return torch.where((levels - levels.round()).abs() < 0.01, levels.round(), levels)
 
     def check(self, x: Tensor) -> None:
-        largest = x.nan_to_num(0).max()
+        least, largest = x.nan_to_num(0).aminmax() if self.white else (0, 0)
+        if least < 0:
+            cure = "(x + 1) / 2" if self.white == 1 else "(127.5 * (x + 1)).round()"
+            raise ValueError(
+                f"the model's images run from 0 to {self.white}, but these have negative values: undo their "
+                f"normalisation, which for images from -1 to 1 is {cure}"
+            )
         if self.white == 1 and largest > 255:
             raise ValueError("the model's images run from 0 to 1, but these go higher: divide them by 255")
         if self.white == 255 and 0.1 < largest <= 1 and (x % 1 > 0).any():
@@ -68,4 +75,7 @@ class Images(Layout):
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> "Images":
-        return cls(tuple(description["shape"]), description["channels_last"], description["white"])
+        images = cls(sizes("shape", description["shape"]), description["channels_last"], description["white"])
+        if images.white not in (None, 1, 255) or (images.channels_last and len(images.shape) != 3):
+            raise ValueError(f"no images are held as {description}")
+        return images

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from PIL.Image import Image
 from torch.utils.data import default_collate
+
+from .photo_files import pixels_of
 
 X_KEYS = ("x", "image", "images", "img", "pixel_values", "data", "features")
 Y_KEYS = ("y", "label", "labels", "target", "targets")
@@ -14,21 +15,49 @@ Y_KEYS = ("y", "label", "labels", "target", "targets")
 def as_pair(item: Any) -> tuple[Any, Any]:
     """The `x` of an item or a batch, and its `y` or None."""
     if isinstance(item, Mapping):
-        xs, ys = ([key for key in keys if key in item] for keys in (X_KEYS, Y_KEYS))
-        xs = xs or [
-            key
-            for key, value in item.items()
-            if key not in ys and (isinstance(value, Image) or getattr(value, "ndim", 0) > 1)
-        ]
-        if len(xs) != 1:
-            raise TypeError(f"a dict must have its rows under one of the keys {X_KEYS}, but this has {tuple(item)}")
-        item = item[xs[0]], item[ys[0]] if ys else None
+        x_key, y_key = _keys(item)
+        item = item[x_key], item.get(y_key)
     x, y = (*item, None)[:2] if isinstance(item, (tuple, list)) else (item, None)
     if isinstance(x, Image):
-        x = np.array(x if x.mode in ("1", "L", "RGB", "RGBA", "I", "I;16", "F") else x.convert("RGB"))
+        x = pixels_of(x)
     elif isinstance(x, list) and x and isinstance(x[0], Image):
         x = collate(x)[0]
     return x, y
+
+
+def _keys(item: Mapping) -> tuple[Any, Any]:
+    """The keys of a dict's `x`, and of its `y` or None."""
+    xs, ys = ([key for key in keys if key in item] for keys in (X_KEYS, Y_KEYS))
+    xs = xs or [
+        key
+        for key, value in item.items()
+        if key not in ys and (isinstance(value, Image) or getattr(value, "ndim", 0) > 1)
+    ]
+    if len(xs) != 1:
+        raise TypeError(f"a dict must have its rows under one of the keys {X_KEYS}, but this has {tuple(item)}")
+    return xs[0], ys[0] if ys else None
+
+
+def refuse_unused_values(item: Any, *, batched: bool) -> None:
+    """Raise an error for a dict with measurements beside its `x` and `y`. Text and an integer for each row may stay."""
+    if not isinstance(item, Mapping):
+        return
+    used = _keys(item)
+    for key, value in item.items():
+        if key not in used and _is_measured(value, axes=int(batched)):
+            raise ValueError(
+                f"the dict has values under {key!r} too, but only {used[0]!r} would be modelled: leave {key!r} out, "
+                "or model both with a domain of your own"
+            )
+
+
+def _is_measured(value: Any, axes: int) -> bool:
+    """Whether it holds fractions, or numbers along more than this many axes."""
+    if isinstance(value, (list, tuple)):
+        return bool(value) and _is_measured(value[0], axes - 1)
+    if isinstance(value, (Image, float)) or (isinstance(value, int) and axes < 0):
+        return True
+    return hasattr(value, "shape") and (len(value.shape) > axes or "float" in str(getattr(value, "dtype", "")))
 
 
 def holds_items(data: Any) -> bool:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .containers import as_numpy
+
 Name = str | int | float | bool
 
 
@@ -26,7 +28,7 @@ def class_names(classes: Iterable[Any]) -> tuple[Name, ...]:
 
 def positions(y: Any, names: tuple[Name, ...]) -> Tensor:
     """Where each label stands among the names. If none of those is a number, a label may also be that position."""
-    values = np.asarray(y.cpu() if isinstance(y, Tensor) else y)
+    values = as_numpy(y)
     if values.dtype.kind in "iuf" and not any(str(name).lstrip("-").replace(".", "", 1).isdigit() for name in names):
         return torch.tensor(values.astype(np.float32))
     known: dict[str | None, int] = {text_of(name): position for position, name in enumerate(names)}

@@ -63,4 +63,7 @@ def as_layout(given: Any) -> Layout | None:
         return given
     if not isinstance(given, dict) or given.get("kind") not in Layout.kinds:
         raise TypeError("layout must be another model's schema.layout: VAE.from_data finds one by itself")
-    return Layout.kinds[given["kind"]].rebuild({key: value for key, value in given.items() if key != "kind"})
+    try:
+        return Layout.kinds[given["kind"]].rebuild({key: value for key, value in given.items() if key != "kind"})
+    except Exception as error:  # the libraries that read a dtype raise many kinds
+        raise ValueError(f"its layout is damaged ({type(error).__name__}: {error})") from error

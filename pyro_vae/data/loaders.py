@@ -13,8 +13,9 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..runtime import CPU, seeded
-from .containers import take
+from .containers import as_numpy, take
 from .items import as_pair, collate
+from .photo_files import with_faithful_loader
 from .rows import Indexed, Rows
 from .schema import Batch, Schema
 
@@ -40,6 +41,7 @@ class Items(Indexed):
 
     def __init__(self, schema: Schema, dataset: Any, loader: DataLoader | None = None):
         super().__init__(schema)
+        dataset = with_faithful_loader(dataset)
         self.dataset, self.index = dataset, torch.arange(len(dataset))
         self.sampler: Any = None  # the loader's batches, unless they are a plain shuffle
         options = {}
@@ -78,7 +80,7 @@ class Items(Indexed):
             return super().order(size, seed)
         member = torch.zeros(len(self.dataset), dtype=torch.bool).index_fill_(0, self.index, True)
         with seeded(seed, CPU):
-            batches = [torch.as_tensor(index) for index in self.sampler]
+            batches = [torch.as_tensor(index, device=CPU) for index in self.sampler]
         return [kept for index in batches if len(kept := index[member[index]])]
 
     def steps(self, size: int) -> int:
@@ -176,9 +178,9 @@ def _sampled(loader: DataLoader) -> Tensor:
     if isinstance(sampler, torch_data.RandomSampler):
         return torch.arange(len(sampler.data_source))
     if isinstance(sampler, torch_data.WeightedRandomSampler):
-        return sampler.weights.nonzero().flatten()
+        return sampler.weights.nonzero().flatten().cpu()
     if isinstance(sampler, torch_data.SubsetRandomSampler):
-        return torch.as_tensor(sampler.indices, dtype=torch.long)
+        return torch.as_tensor(sampler.indices, dtype=torch.long, device=CPU)
     orders = []
     for seed in range(2):
         with seeded(seed, CPU):
@@ -194,7 +196,7 @@ def _second(items: Iterable[Any]) -> np.ndarray | None:
         label = as_pair(item)[1]
         if label is None or np.ndim(label):
             return None
-        labels.append(np.asarray(label))
+        labels.append(as_numpy(label))
     return np.array(labels)
 
 

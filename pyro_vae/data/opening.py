@@ -8,10 +8,11 @@ from PIL.Image import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from ..datasets import DynamicImages
-from ..runtime import seeded
+from ..runtime import CPU, seeded
 from .containers import as_array, take
-from .items import as_pair, holds_items, mixed_shapes
+from .items import as_pair, holds_items, mixed_shapes, refuse_unused_values
 from .loaders import Items, Stream
+from .photo_files import with_faithful_loader
 from .rows import Arrays, Rows
 from .schema import Batch, Schema
 
@@ -35,7 +36,7 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         source: Any = data
         index = torch.arange(len(source))
         while type(source) is Subset:
-            source, index = source.dataset, torch.as_tensor(source.indices, dtype=torch.long)[index]
+            source, index = source.dataset, torch.as_tensor(source.indices, dtype=torch.long, device=CPU)[index]
         # A subclass with a __getitem__ of its own may augment, so its tensors are not the data.
         if type(source).__getitem__ not in (TensorDataset.__getitem__, DynamicImages.__getitem__):
             return Items(schema, data)
@@ -71,8 +72,10 @@ def row_shape(data: Any) -> tuple[int, ...]:
     if isinstance(data, DataLoader) and batched and data.collate_fn is default_collate:
         data, batched = data.dataset, False
     if isinstance(data, (DataLoader, Dataset)) or holds_items(data):
+        data = with_faithful_loader(data)
         with seeded(0):
             item = next(iter(data)) if isinstance(data, (DataLoader, IterableDataset)) else data[0]
+        refuse_unused_values(item, batched=batched)
         return tuple(as_array(as_pair(item)[0]).shape[batched:]) or (1,)
     if isinstance(data, list) and data and hasattr(data[0], "shape"):
         return _shape(data[0]) or (1,)
@@ -81,6 +84,7 @@ def row_shape(data: Any) -> tuple[int, ...]:
 
 def without_y(data: Any) -> Any:
     """The rows of a pair `(x, y)` or of a dict, or else the data itself."""
+    refuse_unused_values(data, batched=True)
     is_pair = isinstance(data, tuple) and len(data) == 2 and (hasattr(data[0], "shape") or holds_items(data[0]))
     return data[0] if is_pair else as_pair(data)[0] if isinstance(data, Mapping) else data
 

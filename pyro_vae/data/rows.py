@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..progress import Bar
-from .containers import as_array, column_names, take
+from .containers import as_array, as_numpy, column_names, take
 from .schema import Batch, Schema
 
 BLOCK = 2**22  #: how many cells are read at once where the caller has no batch size of its own
@@ -109,7 +109,7 @@ class Rows:
     def labels(self) -> np.ndarray | None:
         """Each row's `y` as the user holds it, if that is one label or number: for colouring plots."""
         found = self._labels()
-        labels = None if found is None else np.asarray(found.cpu() if isinstance(found, Tensor) else found)
+        labels = None if found is None else as_numpy(found)
         return labels.reshape(-1) if labels is not None and labels.size == len(self) else None
 
     def _labels(self) -> Any:
@@ -182,8 +182,8 @@ class Arrays(Indexed):
         return self.batch(x if self.ready else self.schema.convert(x), None if self.y is None else take(self.y, index))
 
     def _labels(self) -> Any:
-        y = self.given_y.cpu() if isinstance(self.given_y, Tensor) else self.given_y
-        return np.asarray(y)[self.index.numpy()] if np.shape(y)[:1] == self.x.shape[:1] else None
+        y = as_numpy(self.given_y)
+        return y[self.index.numpy()] if y.shape[:1] == self.x.shape[:1] else None
 
     def hold(self, device: torch.device) -> None:
         if device.type in ("cpu", "meta") or hasattr(self.x, "toarray"):

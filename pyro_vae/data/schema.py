@@ -13,11 +13,13 @@ from torch.distributions import constraints
 
 from ..distributions import bounds
 from ..limits import integer, sizes
+from ..runtime import cpu_by_default
 from .annotated import is_annotated
 from .columns import Column
 from .containers import as_array, take
 from .frames import from_objects
 from .genes import Genes
+from .images import Images
 from .labels import Name, class_names, positions
 from .layout import Layout, as_layout
 from .table import Table
@@ -101,6 +103,8 @@ class Schema:
         columns = None if layout is None else layout.names
         if columns and shape != (len(columns),):
             raise ValueError(f"shape is {shape}, but the data has {len(columns)} columns to model")
+        if isinstance(layout, Images) and math.prod(layout.shape) != math.prod(shape):
+            raise ValueError(f"shape is {shape}, but the images have the shape {layout.shape}")
         return cls(shape, classes, integer("context", context, 0), bool(missing), layout, columns, class_names=names)
 
     def __repr__(self) -> str:
@@ -125,6 +129,7 @@ class Schema:
     def convert(self, x: Tensor) -> Tensor:
         return x if self.layout is None else self.layout.convert(x)
 
+    @cpu_by_default
     def to_tensor(self, x: Any) -> Tensor:
         """A user's rows as `model` and `guide` take them."""
         return self.rows(self.convert(take(self.x_array(x))))
@@ -153,6 +158,7 @@ class Schema:
         for name, value in given.items():
             if str(name) not in names:
                 raise ValueError(f"given has {name!r}, but the model's columns are {reprlib.repr(names)}")
+            value = value.tolist() if isinstance(value, Tensor) else value
             position, several = names.index(str(name)), isinstance(value, Sized) and not isinstance(value, str)
             cells = from_objects(np.asarray(value, object).reshape(-1) if several else [value])
             column = self.column(position) or Column(name, "real")

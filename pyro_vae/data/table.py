@@ -1,6 +1,7 @@
 """A table with named columns of several kinds."""
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..files import is_plain, pack, unpack
 from . import frames
-from .columns import Column
+from .columns import KINDS, Column
 from .containers import as_array, column_positions, take
 from .frames import Cells
 from .guessing import TYPES, guess_column
@@ -139,7 +140,18 @@ class Table(Layout):
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> "Table":
         columns = [c | {"name": unpack(c["name"], {}), "levels": tuple(c["levels"])} for c in description["columns"]]
-        return cls(description["library"], tuple(Column(**column) for column in columns))
+        table = cls(description["library"], tuple(Column(**column) for column in columns))
+        if table.library not in (None, "pandas", "polars", "pyarrow"):
+            raise ValueError(f"unknown library {table.library!r}")
+        for column in table.columns:
+            if column.kind not in KINDS or bool(column.levels) != (column.kind == "category"):
+                raise column.error(f"has the kind {column.kind!r} and {len(column.levels)} levels")
+            # What reads the rest of the description does so now. Its library need not be installed for that.
+            with suppress(ImportError):
+                cells = column.decode(np.zeros(1))
+                if table.library and column.is_modelled:
+                    frames.make_column(table.library, cells, column.dtype)
+        return table
 
 
 def _columns(data: Any, width: int | None = None) -> list[tuple[Hashable, Any]]:

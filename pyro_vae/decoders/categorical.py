@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..distributions import likelihoods
-from ..distributions.levels import Levels
+from ..distributions.levels import Levels, OrderedLevels
+from ..distributions.likelihoods import OrderedCategorical
 from ..limits import integer, reserve
 from ..nets import ResMLP
 from ..parts.network import NetFactory, Shape
@@ -24,13 +25,24 @@ class Categorical(Decoder):
 
     Args:
         levels: The number of values that a cell can take.
+        ordered: Whether the levels are amounts, such as grey values, for which the verbs give a mean. Otherwise they
+            are codes, and the verbs give the likeliest. By default only 256 levels in rows of several axes are amounts.
     """
 
     capturable = True
 
-    def __init__(self, latent: int, shape: Shape, net: NetFactory = ResMLP, context: int = 0, levels: int = 256):
+    def __init__(
+        self,
+        latent: int,
+        shape: Shape,
+        net: NetFactory = ResMLP,
+        context: int = 0,
+        levels: int = 256,
+        ordered: bool | None = None,
+    ):
         self.outputs = min(integer("levels", levels, 2, 2**16), 16)
         super().__init__(latent, shape, net, context)
+        self.ordered = levels == 256 and len(shape) > 1 if ordered is None else bool(ordered)
         groups = shape if len(shape) == 1 else (1,)  # a table's columns differ; pixels share their levels
         reserve(levels * math.prod(groups))
         self.baseline = torch.zeros(*groups, levels)
@@ -45,5 +57,5 @@ class Categorical(Decoder):
     def cells(self, h: Tensor) -> Any:
         h = h.movedim(h.ndim - 1 - len(self.shape), h.ndim - 1)
         if self.curves is None:
-            return likelihoods.Categorical(logits=h + self.baseline)
-        return Levels(h, self.curves, self.baseline)
+            return (OrderedCategorical if self.ordered else likelihoods.Categorical)(logits=h + self.baseline)
+        return (OrderedLevels if self.ordered else Levels)(h, self.curves, self.baseline)

@@ -59,6 +59,7 @@ class Counts(NegativeBinomial):
 
     capturable = True
     proportions = True
+    conditions_prior = False  # y is a batch, and the batches are to share their embeddings
     COMPONENTS = 4
     total_start: Tensor
 

@@ -2,7 +2,20 @@
 
 from .adapter import support, to_pyro, unwrap
 from .grids import flattened
-from .helpers import bound, bounds, cells_of, from_normal, is_gaussian, is_on_sphere, mean, observed
+from .helpers import (
+    bound,
+    bounds,
+    cells_of,
+    from_normal,
+    is_gaussian,
+    is_nominal,
+    is_on_sphere,
+    level_probabilities,
+    mean,
+    observed,
+    point_estimate,
+    to_normal,
+)
 from .incomplete import Incomplete, SelfCompleting
 
 __all__ = [
@@ -14,10 +27,14 @@ __all__ = [
     "flattened",
     "from_normal",
     "is_gaussian",
+    "is_nominal",
     "is_on_sphere",
+    "level_probabilities",
     "mean",
     "observed",
+    "point_estimate",
     "support",
+    "to_normal",
     "to_pyro",
     "unwrap",
 ]

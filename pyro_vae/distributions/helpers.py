@@ -6,7 +6,7 @@ from collections.abc import Callable
 import pyro.distributions as dist
 import torch
 from torch import Size, Tensor
-from torch.distributions import Distribution, Independent, constraints, transform_to
+from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily, constraints, transform_to
 from zuko.distributions import NormalizingFlow
 
 from .adapter import Adapter, support, to_pyro, unwrap
@@ -33,20 +33,45 @@ def bounds(values: constraints.Constraint) -> tuple[float, float]:
     return float(torch.as_tensor(low).min()), float(torch.as_tensor(high).max())
 
 
-def expected_level(categorical: torch.distributions.Categorical) -> Tensor:
-    """The mean of a categorical over the levels 0, 1, 2, ..., for which torch gives NaN."""
-    return (categorical.probs * torch.arange(categorical.probs.shape[-1]).to(categorical.probs)).sum(-1)
-
-
 def mean(distribution: Distribution, draws: int = 64) -> Tensor:
     """The mean or, for a distribution that has no formula for it, an average of draws."""
     base = unwrap(distribution)
-    if isinstance(base, torch.distributions.Categorical):
-        return expected_level(base)
     try:
         return base.mean
     except NotImplementedError:
         return base.sample(Size([draws])).mean(0)
+
+
+def is_nominal(distribution: Distribution) -> bool:
+    """Whether its values are codes that have no order: it is discrete, and has a mode but no mean."""
+    base = unwrap(distribution)
+    if isinstance(base, MixtureSameFamily):
+        return is_nominal(base.component_distribution)
+    lacks_mean = type(base).mean in (Distribution.mean, Categorical.mean)  # the latter is NaN
+    return lacks_mean and type(base).mode is not Distribution.mode and support(base).is_discrete
+
+
+def level_probabilities(distribution: Distribution) -> Tensor | None:
+    """For cells that are each one of the levels 0, 1, 2, ...: their probabilities along one more axis. Else None."""
+    base = unwrap(distribution)
+    if isinstance(base, MixtureSameFamily) and (probs := level_probabilities(base.component_distribution)) is not None:
+        weights, cells = base.mixture_distribution.probs, len(base.event_shape)
+        return (weights.reshape(*weights.shape, *[1] * (cells + 1)) * probs).sum(-2 - cells)
+    probs = getattr(base, "probs", None)
+    return probs if isinstance(probs, Tensor) and probs.ndim > len(base.batch_shape + base.event_shape) else None
+
+
+def point_estimate(distribution: Distribution) -> Tensor:
+    """The one value that stands for a distribution: its mean or, among codes, its mode."""
+    if not is_nominal(distribution):
+        return mean(distribution)
+    base = unwrap(distribution)
+    mode = (
+        probs.argmax(-1)
+        if isinstance(base, MixtureSameFamily) and (probs := level_probabilities(base)) is not None
+        else base.mode
+    )
+    return mode if mode.is_floating_point() else mode.float()
 
 
 def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None:
@@ -58,6 +83,18 @@ def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None
         return lambda noise: base.loc + (base.scale_tril @ noise[..., None]).squeeze(-1)
     if isinstance(base, NormalizingFlow) and (inner := from_normal(base.base)):
         return lambda noise: base.transform.inv(inner(noise))
+    return None
+
+
+def to_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None:
+    """The inverse of `from_normal`."""
+    base = unwrap(distribution)
+    if isinstance(base, torch.distributions.Normal):
+        return lambda value: (value - base.loc) / base.scale
+    if isinstance(base, torch.distributions.MultivariateNormal):
+        return lambda value: torch.linalg.solve(base.scale_tril, (value - base.loc)[..., None]).squeeze(-1)
+    if isinstance(base, NormalizingFlow) and (inner := to_normal(base.base)):
+        return lambda value: inner(base.transform(value))
     return None
 
 

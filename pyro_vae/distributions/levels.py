@@ -1,4 +1,4 @@
-"""A categorical over many ordered levels, whose logits are never all in memory at once."""
+"""A categorical over many levels, whose logits are never all in memory at once."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import constraints
 
-from .likelihoods import Categorical
+from .likelihoods import OrderedCategorical
 
 
 class Levels(dist.TorchDistribution):
@@ -40,7 +40,7 @@ class Levels(dist.TorchDistribution):
         return self.logits.exp()
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Levels":
-        return Levels(self.weights.expand(*batch_shape, -1), self.curves, self.baseline)
+        return type(self)(self.weights.expand(*batch_shape, -1), self.curves, self.baseline)
 
     def log_prob(self, value: Tensor) -> Tensor:
         level, (groups, count) = value.long(), self.baseline.shape
@@ -49,25 +49,33 @@ class Levels(dist.TorchDistribution):
         return logit - _LogNormaliser.apply(self._grouped(), self.curves, self.baseline).reshape(self.batch_shape)
 
     @property
-    def mean(self) -> Tensor:
-        return self._of_each_piece(lambda piece: piece.mean)
+    def mode(self) -> Tensor:
+        return self._of_each_piece(lambda piece: piece.mode.to(self.weights.dtype))
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        return self.expand((*sample_shape, *self.batch_shape))._of_each_piece(Categorical.sample)
+        return self.expand((*sample_shape, *self.batch_shape))._of_each_piece(OrderedCategorical.sample)
 
     def _grouped(self) -> Tensor:
         return self.weights.reshape(-1, len(self.baseline), len(self.curves))
 
-    def _of_each_piece(self, compute: Callable[[Categorical], Tensor]) -> Tensor:
+    def _of_each_piece(self, compute: Callable[[OrderedCategorical], Tensor]) -> Tensor:
         pieces = _pieces(self._grouped(), self.curves, self.baseline)
-        found = [compute(Categorical(logits=logits, validate_args=False)) for _, logits in pieces]
+        found = [compute(OrderedCategorical(logits=logits, validate_args=False)) for _, logits in pieces]
         return torch.cat(found).reshape_as(self.weights[..., 0])
+
+
+class OrderedLevels(Levels):
+    """One whose levels are in order, so that it has a mean."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self._of_each_piece(lambda piece: piece.mean)
 
 
 def _pieces(weights: Tensor, curves: Tensor, baseline: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """The logits of some cells at a time: on a CPU as many as stay in its cache. An exported graph has one piece."""
-    size = max(1, (2**18 if weights.is_cpu else 2**26) // baseline.numel())
+    size = max(1, (2**18 if weights.is_cpu else 2**24) // baseline.numel())
     cuts = [slice(None)] if torch.jit.is_tracing() else [slice(k, k + size) for k in range(0, len(weights) or 1, size)]
     return ((cut, (weights[cut] @ curves).add_(baseline)) for cut in cuts)
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..backends.kernels import BernoulliLogProb
-from .helpers import expected_level
 
 
 class Bernoulli(dist.Bernoulli):
@@ -52,15 +51,19 @@ class ContinuousBernoulli(dist.ContinuousBernoulli):
 
 
 class Categorical(dist.Categorical):
-    """A categorical over ordered levels, whose mean is the expected level and whose draws are floats."""
-
-    @property
-    def mean(self) -> Tensor:
-        return expected_level(self)
+    """Torch's categorical, whose draws are floats like the data."""
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         u = torch.rand(*sample_shape, *self.batch_shape, 1, dtype=self.logits.dtype, device=self.logits.device)
         return (self.probs.cumsum(-1)[..., :-1] <= u).sum(-1).to(u.dtype)
+
+
+class OrderedCategorical(Categorical):
+    """One whose levels are in order, so that it has a mean."""
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.probs * torch.arange(self.probs.shape[-1]).to(self.probs)).sum(-1)
 
 
 def precise(*tensors: Tensor) -> list[Tensor]:

@@ -10,10 +10,14 @@ from torch import Size, Tensor
 from torch.distributions import Categorical, Distribution, MixtureSameFamily
 
 from .adapter import unwrap
+from .helpers import mean
 
 
 class MixtureOf(Distribution):
-    """A mixture over the last batch axis of `components`, with the weights softmax(`logits`)."""
+    """A mixture over the last batch axis of `components`, with the weights softmax(`logits`).
+
+    The components have the batch axes of the logits, or none.
+    """
 
     arg_constraints: dict = {}  # noqa: RUF012
 
@@ -24,19 +28,23 @@ class MixtureOf(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return (self.components.log_prob(value.unsqueeze(-2)) + self.logits.log_softmax(-1)).logsumexp(-1)
 
+    @property
+    def mean(self) -> Tensor:
+        return (self.logits.softmax(-1)[..., None] * mean(self.components)).sum(-2)
+
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape = Size(sample_shape)
         if not shape.numel():
             return self.logits.new_empty(*shape, *self.batch_shape, *self.event_shape)
-        if self.batch_shape:
-            chosen = Categorical(logits=self.logits, validate_args=False).sample(shape)
+        chosen = Categorical(logits=self.logits, validate_args=False).sample(shape)
+        if len(self.components.batch_shape) > 1:
             return self.components.sample(shape).take_along_dim(chosen[..., None, None], -2).squeeze(-2)
         # Each component makes only as many draws as the most chosen one needs.
-        chosen = torch.multinomial(self.logits.softmax(0), shape.numel(), replacement=True)
+        chosen = chosen.flatten()
         ranked, order = chosen.sort(stable=True)
         turn = torch.arange(len(chosen), device=chosen.device) - torch.searchsorted(ranked, ranked)
         draws = self.components.sample(Size([int(turn.max()) + 1]))
-        return draws[turn, ranked][order.argsort()].reshape(*shape, *self.event_shape)
+        return draws[turn, ranked][order.argsort()].reshape(*shape, *self.batch_shape, *self.event_shape)
 
 
 class CoupledNormals(Distribution):
@@ -56,6 +64,10 @@ class CoupledNormals(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         cells = (_times(value, self.factor) - _times(self.loc, self.factor)) / self.scale
         return -cells.square().sum(-1) / 2 - (self.scale * math.sqrt(2 * math.pi)).log().sum(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:

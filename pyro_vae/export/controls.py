@@ -36,6 +36,7 @@ def describe(vae: VAE, data: Any, class_names: Sequence[str] | None) -> dict[str
         "shifts": shifts,
         "draws": _listed(draws),
         "drawClasses": y.tolist() if y is not None and vae.classes and takes_y else None,
+        "classIsInLatents": "prior" in vae.config.conditioned,
         "classes": [{"name": name, "seen": k not in schema.unseen_labels} for k, name in enumerate(names * takes_y)],
         "context": _context_fields(schema, y) if y is not None and vae.context and takes_y else [],
         "map": None,

@@ -225,6 +225,7 @@ $("figure").hidden = !settings.map;
 $("#controls").oninput = update;
 $("#controls").onsubmit = (event) => event.preventDefault();
 $("#draw").onclick = draw;
+if (chosenClass && settings.classIsInLatents) chosenClass.onchange = draw;
 $("#reset").onclick = () => { $("#controls").reset(); update(); };
 if (settings.map) setUpMap();
 update();

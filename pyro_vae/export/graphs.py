@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from .. import files
 from ..data import Batch
-from ..distributions import from_normal, mean
+from ..distributions import from_normal, point_estimate
 from ..inference import verbs
 from ..inference.latents import centre
 from ..inference.tracer import Tracer
 from ..limits import integer
-from ..runtime import isolated, running, seeded
+from ..runtime import cpu_by_default, isolated, running, seeded
 from ..vae import VAE
 
 PARTS = ("decoder", "encoder", "generator")
@@ -46,7 +46,7 @@ class _Part(nn.Module):
             return centre(self.vae.run_encoder(value, y), self.latent).float()
         if self.part == "generator" and (push := from_normal(self.vae.run_prior(y))):
             value = push(value)
-        return mean(self.vae.run_decoder(value, y))
+        return point_estimate(self.vae.run_decoder(value, y))
 
     def follows_the_model(self) -> bool:
         """Whether the parts alone give what a subclass's `model` and `guide` give."""
@@ -76,12 +76,13 @@ class _Part(nn.Module):
             z = verbs.prior_draws(vae, rows, y)[:, : vae.latent]
         value = z
         if self.part == "encoder":
-            value = mean(vae.run_decoder(z, y)).to(torch.float64 if self.needs_float64 else torch.float32)
+            value = point_estimate(vae.run_decoder(z, y)).to(torch.float64 if self.needs_float64 else torch.float32)
         kinds = ("prior", "decoder") if self.part == "generator" else (self.part,)
         takes_y = any(kind in vae.config.conditioned for kind in kinds)
         return {"input": value, "y": y} if takes_y and y is not None else {"input": value}
 
 
+@cpu_by_default
 def onnx(vae: VAE, path: files.PathLike, part: str = "decoder", *, opset: int = 13) -> Path:
     """Write one ONNX file with the input `input` and the output `output`, for any batch size.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
-from ..runtime import first_tensor, seeded
+from ..runtime import cpu_by_default, first_tensor, seeded
 from ..vae import VAE
 from .controls import describe
 from .graphs import graph
@@ -22,6 +22,7 @@ RUNTIME_FILES = {
 }
 
 
+@cpu_by_default
 def explorer(
     vae: VAE,
     path: files.PathLike,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .writing import PathLike
 
-FORMAT = 2
+FORMAT = 3
 
 
 def encode(kind: str, tensors: Mapping[str, Tensor], content: Mapping[str, Any]) -> bytes:

@@ -1,19 +1,20 @@
 """How odd rows are, beside those that the model itself draws."""
 
+import copy
 import math
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import files
 from ..data import Batch
 from ..distributions import cells_of
 from ..model import Model
 from ..parts.network import ContextPart
-from ..runtime import first_tensor, seeded
+from ..runtime import first_tensor, running, seeded
 from .tracer import Tracer
 from .traces import Run
 
@@ -21,7 +22,7 @@ from .traces import Run
 FEWEST, MOST, CELLS = 128, 2048, 2**20
 
 #: Drawing those takes far longer than scoring a few rows, so what they told is kept until the model changes.
-_known: WeakKeyDictionary[Model, tuple[Any, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Model, tuple[Any, Tensor, Tensor, bool]] = WeakKeyDictionary()
 
 
 class Anomalies:
@@ -32,27 +33,34 @@ class Anomalies:
     """
 
     def __init__(self, tracer: Tracer):
-        self.tracer, model = tracer, tracer.model
+        model = tracer.model
         named = chain(model.named_parameters(), model.named_buffers())
         weights = files.checksum({name: tensor.detach() for name, tensor in named if tensor.layout == torch.strided})
         state = model.snapshot(), model.schema, weights
         if model not in _known or _known[model][0] != state:
-            _known[model] = state, self._calibrate()
-        self.usual, self.variance = _known[model][1]
+            # Each device has a generator of its own kind, so every draw is made on the CPU.
+            self.tracer = Tracer(_on_cpu(model))
+            with running(self.tracer.model):
+                _known[model] = state, *self._calibrate()
+        _, usual, variance, embeds_by_draws = _known[model]
+        self.tracer = Tracer(_on_cpu(model)) if embeds_by_draws else tracer
+        self.usual, self.variance = (tensor.to(first_tensor(self.tracer.model).device) for tensor in (usual, variance))
 
-    def _calibrate(self) -> tuple[Tensor, Tensor]:
-        """How each term's usual value follows from what a row lacks, and its variance around that."""
+    def _calibrate(self) -> tuple[Tensor, Tensor, bool]:
+        """How each term's usual value follows from what a row lacks, its variance, and whether embedding is random."""
         tracer, model = self.tracer, self.tracer.model
         count = min(MOST, max(FEWEST, CELLS // math.prod(model.shape)))
-        device, size = first_tensor(model).device, min(tracer.capacity, count)
+        size = min(tracer.capacity, count)
         y = model.schema.typical_y(size, central_context(model))
-        y = None if y is None else y.to(device)
-        with seeded(0, device):
+        with seeded(0):
             drawn = [tracer.decode(size, y, sample=True) for _ in range(min(16, math.ceil(count / size)))]
             if model.missing:  # a cell is harder to foresee without its neighbours, so every other row loses some
-                share = torch.rand(size, *[1] * len(model.shape), device=device) * 0.7
+                share = torch.rand(size, *[1] * len(model.shape)) * 0.7
                 share[::2] = 0
                 drawn = [x.masked_fill(torch.rand_like(x) < share, math.nan) for x in drawn]
+            before = torch.get_rng_state()
+            tracer.embed(Batch(drawn[0], y).pick(slice(1)))
+            embeds_by_draws = not torch.equal(before, torch.get_rng_state())
         terms = torch.cat([self._terms(Batch(x, y)) for x in drawn])
         # Each term's usual value is a ridge regression on what the row lacks.
         lacks, present = _lacks(torch.cat(drawn)).to(terms), (~terms.isnan()).to(terms)
@@ -60,7 +68,7 @@ class Anomalies:
         centre = terms.nanmean(0).nan_to_num(0)
         usual = torch.linalg.solve(gram + torch.eye(lacks.shape[1]).to(gram), (terms - centre).nan_to_num(0).T @ lacks)
         usual[:, 0] += centre
-        return usual, (terms - lacks @ usual.T).square().nanmean(0).nan_to_num(0).clamp(min=0.01)
+        return usual, (terms - lacks @ usual.T).square().nanmean(0).nan_to_num(0).clamp(min=0.01), embeds_by_draws
 
     def _excess(self, batch: Batch) -> Tensor:
         return self._terms(batch) - _lacks(batch.x).to(self.usual) @ self.usual.T
@@ -93,6 +101,15 @@ class Anomalies:
         cells = cells if whole else cells.masked_fill(batch.x.isnan().flatten(1), math.nan)
         latents = -tracer.prior_density(z, batch.y) if tracer.structure.has_density else cells.new_zeros(rows)
         return torch.cat([cells, latents[:, None].to(cells)], 1)
+
+
+def _on_cpu(model: Model) -> Model:
+    """The model, or a copy of it that takes none of its device's memory."""
+    if first_tensor(model).is_cpu:
+        return model
+    copies: dict[int, Any] = {id(buffer): buffer.cpu() for buffer in model.buffers()}
+    copies |= {id(weight): nn.Parameter(weight.detach().cpu(), weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, copies)
 
 
 def _lacks(x: Tensor) -> Tensor:

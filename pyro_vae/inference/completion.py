@@ -4,27 +4,44 @@ A coupled decoder finds them itself. For any other, the guide's draws are weighe
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data import Batch
-from ..distributions import SelfCompleting
+from ..distributions import is_nominal, level_probabilities
 from ..runtime import first_tensor
 from .estimates import check_supports
 from .tracer import Tracer, data_mean
-from .traces import Run
+from .traces import Site
 
 
 def estimate(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
-    """An estimate of every cell: its posterior mean, or the decoder's own best guess."""
+    """An estimate of every cell: its posterior mean, a code's posterior mode, or the decoder's own best guess."""
     if tracer.structure.coupled:
         return _at_embedding(tracer, batch).best_guess(batch.x)
-    return _posterior_mean(tracer, batch, samples)
+    likelihood = _at_embedding(tracer, batch.pick(slice(1)))
+    if not is_nominal(likelihood):
+        return _posterior_mean(tracer, batch, samples, data_mean).reshape(batch.x.shape)
+    if (probs := level_probabilities(likelihood)) is None:  # the commonest of many draws
+        return complete(tracer, batch, samples, 1000).mode(0).values
+    levels = probs.shape[-1]
+
+    def of_levels(site: Site) -> Tensor:
+        found = level_probabilities(site["fn"])
+        assert found is not None
+        return found.expand(*site["fn"].shape(), levels).flatten(-2)
+
+    def modes(rows: Batch) -> Tensor:
+        return _posterior_mean(tracer, rows, samples, of_levels, levels).reshape(*rows.x.shape, levels).argmax(-1)
+
+    return torch.cat(list(tracer.on_device(batch, modes, samples * levels)))
 
 
 def complete(tracer: Tracer, batch: Batch, samples: int, draws: int, *, holes: bool = False) -> Tensor:
-    """Copies of the rows with their NaN cells drawn, of shape `(draws, rows, ...)`.
+    """Copies of the rows with their NaN cells drawn, of shape `(draws, rows, ...)`, on the CPU.
 
     With `holes`, a decoder that models them may draw NaN again.
     """
@@ -34,17 +51,16 @@ def complete(tracer: Tracer, batch: Batch, samples: int, draws: int, *, holes: b
     for start in range(0, draws, most):
         copies = batch.pick(torch.arange(min(most, draws - start) * rows) % rows)
         if tracer.structure.coupled:
-            pieces.append(_at_embedding(tracer, copies).complete(copies.x, holes))
+            pieces.append(_at_embedding(tracer, copies).complete(copies.x, holes).cpu())
         else:
             site = tracer.data_site_at(
                 {name: z[start : start + most].flatten(0, 1) for name, z in latents.items()}, copies
             )
-            run = Run({}, {}, tracer.structure.plates, 1, len(copies.x))
-            pieces.append(run.by_row(site, site["fn"].sample(), event=True))
+            pieces.append(tracer.structure.plates.flat_rows(site, site["fn"].sample(), len(copies.x)).cpu())
     return torch.cat([piece.reshape(-1, *batch.x.shape) for piece in pieces])
 
 
-def _at_embedding(tracer: Tracer, batch: Batch) -> SelfCompleting:
+def _at_embedding(tracer: Tracer, batch: Batch) -> Any:
     return tracer.data_site_at(tracer.structure.split(tracer.embed(batch)), batch)["fn"]
 
 
@@ -64,18 +80,23 @@ def _posterior_draws(tracer: Tracer, batch: Batch, samples: int, count: int) -> 
     return {name: torch.cat(pieces).take_along_dim(chosen.T[..., None], 0) for name, pieces in values.items()}
 
 
-def _posterior_mean(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
-    """E[x | the observed cells], by self-normalised importance sampling."""
+def _posterior_mean(
+    tracer: Tracer, batch: Batch, samples: int, value_at: Callable[[Site], Tensor], size: int = 1
+) -> Tensor:
+    """E[a value at the data's site | the observed cells], flat for each row, by self-normalised importance sampling.
+
+    The value has `size` numbers for each cell.
+    """
     anchor = first_tensor(tracer.model)
     mass_so_far, expected = anchor.new_full((len(batch.x), 1), -math.inf), anchor.new_zeros(())
-    for run in tracer.runs(batch, samples):
+    for run in tracer.runs(batch, samples, size=size):
         check_supports(tracer, run)
         log_weights = (run.likelihood() - run.total_kl())[..., None]
         site = run.model[tracer.data_site()]
-        means = run.by_row(site, data_mean(site), event=True)
+        means = run.by_row(site, value_at(site), event=True)
         # Weights that miss one by a rounding error would move a column with a large offset.
         average = (log_weights.to(means.dtype).softmax(0) * means).sum(0)
         mass = log_weights.logsumexp(0)
         mass_so_far = torch.logaddexp(mass_so_far, mass)
         expected = expected + (mass - mass_so_far).exp() * (average - expected)
-    return expected.reshape(batch.x.shape)
+    return expected

@@ -9,7 +9,7 @@ from torch.distributions import Normal, constraints
 from ..data import Batch
 from ..distributions import support, unwrap
 from ..parts.sites import is_data
-from ..runtime import seeded
+from ..runtime import callers_default_device, first_tensor, seeded
 from .tracer import Tracer
 from .traces import Run, total
 
@@ -36,9 +36,8 @@ def estimates(
 
 def activity(tracer: Tracer, batch: Batch) -> Tensor:
     """The share of each latent's variance that lies between the rows, which its scale does not affect."""
-    size = max(1, tracer.capacity // ACTIVITY_DRAWS)
-    pieces = (batch.pick(slice(start, start + size)) for start in range(0, len(batch.x), size))
-    z = torch.cat([tracer.posterior_draws(piece, ACTIVITY_DRAWS) for piece in pieces], 1)
+    pieces = tracer.on_device(batch, lambda rows: tracer.posterior_draws(rows, ACTIVITY_DRAWS), ACTIVITY_DRAWS)
+    z = torch.cat(list(pieces), 1)
     within = z.var(0).mean(0)
     # The noise of the draws spreads their means too.
     between = z.mean(0).var(0) - within / ACTIVITY_DRAWS if len(batch.x) > 1 else torch.zeros_like(within)
@@ -65,6 +64,37 @@ def check_supports(tracer: Tracer, run: Run) -> None:
                     f"at the site {name!r} {culprit} values outside the support of the model's "
                     f"{type(unwrap(site['fn'])).__name__}, {values}: make the supports agree"
                 )
+
+
+def check_rows_apart(tracer: Tracer, batch: Batch) -> None:
+    """Raise an error if the first row's density, at fixed latents, changes with the other rows of its batch."""
+    tracer.require_elbo()
+    device = first_tensor(tracer.model).device
+    batch = batch.pick(torch.arange(7) % len(batch.x)).to(device)
+
+    def first_row(rows: list[int], seed: int = 0) -> dict[str, Tensor]:
+        with seeded(seed, device):
+            run = tracer.run_at({name: z[rows] for name, z in latents.items()}, batch.pick(rows))
+            factors = [site for site in run.guide.values() if site["is_observed"]]
+            return {site["name"]: run.density(site)[0, 0] for site in (*run.model.values(), *factors)}
+
+    def differ(a: Tensor, b: Tensor) -> bool:
+        return not torch.allclose(a, b, max(1e-3, 16 * torch.finfo(a.dtype).eps), 0.01, equal_nan=True)
+
+    with callers_default_device(tracer.model):
+        with seeded(0, device):
+            run = tracer.run(batch)
+        latents = {name: run.by_row(site, site["value"], event=True)[0] for name, site in run.drawn().items()}
+        usual, again = first_row([0, 1, 2, 3]), first_row([0, 1, 2, 3], seed=1)
+        among_others, alone = first_row([0, 4, 5, 6]), first_row([0])
+    for name, density in usual.items():
+        # A term that is random draws other noise in a batch of another size, which proves nothing.
+        if differ(density, among_others[name]) or (differ(density, alone[name]) and not differ(density, again[name])):
+            raise ValueError(
+                f"at the site {name!r} a row's score depends on the other rows of its batch, so no row has a "
+                "likelihood of its own. Keep a term over the whole batch, such as an MMD, out of the model: train "
+                "with fit(penalty=...)"
+            )
 
 
 def check_normalised(tracer: Tracer, batch: Batch) -> None:

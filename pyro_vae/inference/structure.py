@@ -1,9 +1,8 @@
 """What a trial run on made-up rows tells about a model: its sites, its plates and its size."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,17 +10,18 @@ from pyro import poutine
 from pyro.distributions import Delta
 from torch import Tensor
 from torch.distributions import constraints
-from torch.overrides import TorchFunctionMode
 
 from ..data import Batch
 from ..distributions import SelfCompleting, support, unwrap
 from ..model import Model
 from ..parts.sites import is_data
-from ..runtime import first_tensor, running, seeded
+from ..runtime import callers_default_device, first_tensor, running, seeded
+from .footprint import Footprint
 from .latents import Latent
 from .traces import Plates, Run, Site, own_loss, sample_sites, scored_as, trace, with_draws
 
-ROWS = 13  #: few other axes have this length
+#: The model is tried on two numbers of rows. A plate runs over the rows if its size follows both.
+ROWS, OTHER_ROWS = 13, 11
 CELL = 0.75  #: a value that rounding, a threshold or a cast to integers would change
 
 
@@ -38,8 +38,10 @@ class Structure:
         support: The values of a cell, if they can be checked before the model runs.
         coupled: Whether that site's cells depend on each other, so that it fills in missing ones itself.
         width: The most numbers that any intermediate result holds for one row.
+        row_bytes: The memory that a run takes for one row, or one draw.
         broadcasts: Whether an axis of draws gives the right densities. If not, the rows are repeated.
         discrete: Whether a latent is drawn without an exact gradient.
+        enumerated: The sites that ask Pyro to sum over their values.
         own_loss: Whether a prior is trained by a loss of its own.
         has_density: Whether every such prior has a density too.
         splits: Whether the KL term is a sum over single latents.
@@ -55,8 +57,10 @@ class Structure:
     support: constraints.Constraint | None
     coupled: bool
     width: int
+    row_bytes: int
     broadcasts: bool
     discrete: bool
+    enumerated: tuple[str, ...]
     own_loss: bool
     has_density: bool
     splits: bool
@@ -80,7 +84,7 @@ def structure_of(model: Model) -> Structure:
     """The model's structure, which is found again only if its modules or attributes have changed."""
     with running(model):
         if model not in _known or _known[model][0] != model.snapshot():
-            with seeded(0, first_tensor(model).device), model.site_parameters.trial():
+            with seeded(0, first_tensor(model).device), model.site_parameters.trial(), callers_default_device(model):
                 structure = _probe(model)
             _known[model] = model.snapshot(), structure
         return _known[model][1]
@@ -95,33 +99,43 @@ def arguments(model: Model, batch: Batch) -> tuple[Tensor, ...]:
     return (x,) if y is None else (x, y.long() if model.classes and y.ndim == 1 else y)
 
 
-class _Widest(TorchFunctionMode):
-    """Finds the most numbers that any intermediate result holds for one row."""
+class _Trial(NamedTuple):
+    """One run of the guide and the model, on made-up rows."""
 
-    width = 1
+    given: tuple[Tensor, ...]
+    guide: dict[str, Site]
+    model: dict[str, Site]
+    depth: int  #: how many batch axes the densities have
+    has_density: bool
+    footprint: Footprint
 
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.ndim and len(result) == ROWS:
-            self.width = max(self.width, result.numel() // ROWS)
-        return result
+    def plates_of_size(self, size: int) -> list[list[str]]:
+        """For each site, the names of its plates that have this size."""
+        sites = [*self.guide.values(), *self.model.values()]
+        return [[p.name for p in site["cond_indep_stack"] if p.vectorized and p.size == size] for site in sites]
 
 
-def _probe(model: Model) -> Structure:
-    x = first_tensor(model).new_full((ROWS, *model.shape), CELL)
-    y = model.schema.typical_y(ROWS)
+def _try(model: Model, rows: int) -> _Trial:
+    x, y = first_tensor(model).new_full((rows, *model.shape), CELL), model.schema.typical_y(rows)
     given = arguments(model, Batch(x, None if y is None else y.to(x)))
-    calls: list[None] = []
-    with _Widest() as widest, model.prior.register_forward_pre_hook(lambda *_: calls.append(None)):
+    with Footprint(rows) as footprint:
         guide_trace = trace(model.guide, given)
         guide, sites = sample_sites(guide_trace), sample_sites(trace(poutine.replay(model.model, guide_trace), given))
         every = [*guide.values(), *sites.values()]
         depth = max((scored_as(site, True).log_prob(site["value"]).ndim for site in every), default=1)
-        with_loss = [site for site in sites.values() if own_loss(site)]
-        has_density = all(map(_has_density, with_loss))
-    over_rows = [[p.name for p in site["cond_indep_stack"] if p.vectorized and p.size == ROWS] for site in every]
+        has_density = all(_has_density(site) for site in sites.values() if own_loss(site))
+    return _Trial(given, guide, sites, depth, has_density, footprint)
+
+
+def _probe(model: Model) -> Structure:
+    calls: list[None] = []
+    with model.prior.register_forward_pre_hook(lambda *_: calls.append(None)):
+        trial, other = _try(model, ROWS), _try(model, OTHER_ROWS)
+    given, guide, sites, depth, _, footprint = trial
+    following = {name for names in other.plates_of_size(OTHER_ROWS) for name in names}
+    over_rows = [[name for name in names if name in following] for names in trial.plates_of_size(ROWS)]
     plates = Plates(frozenset("batch" if "batch" in names else names[0] for names in over_rows if names), depth)
-    run = Run(guide, sites, plates, 1, ROWS)
+    run, x = Run(guide, sites, plates, 1, ROWS), given[0]
 
     whole_rows = [site for site in sites.values() if is_data(site) and site["value"].numel() == x.numel()]
     unchanged = [site for site in whole_rows if x.is_meta or (site["value"] == CELL).all()]
@@ -135,11 +149,15 @@ def _probe(model: Model) -> Structure:
         data_site=data and data["name"],
         support=_cell_support(data) if any(site is data for site in unchanged) else None,
         coupled=data is not None and isinstance(data["fn"], SelfCompleting),
-        width=max(widest.width, math.prod(model.shape)),
+        width=max(min(footprint.width, other.footprint.width), math.prod(model.shape)),
+        row_bytes=min(footprint.peak, other.footprint.peak) + 8 * math.prod(model.shape),
         broadcasts=not fault and (x.is_meta or _broadcasts(model, given, plates)),
         discrete=any(not site["fn"].has_rsample or support(site["fn"]).is_discrete for site in run.drawn().values()),
-        own_loss=bool(with_loss),
-        has_density=has_density,
+        enumerated=tuple(
+            dict.fromkeys(site["name"] for site in run.drawn().values() if site["infer"].get("enumerate"))
+        ),
+        own_loss=any(map(own_loss, sites.values())),
+        has_density=trial.has_density,
         splits=not fault and all(map(run.splits, guide)),
         uses_prior=bool(calls),
         fault=fault,
@@ -178,7 +196,12 @@ def _fault(run: Run) -> str | None:
             return f"the site {name!r} has shape {tuple(q.shape())} in the guide, but {tuple(p.shape())} in the model"
         # A probability, a density on a simplex and a density in space cannot be divided by one another.
         kinds = [(values.is_discrete, not values.is_discrete and values.event_dim) for values in map(support, (q, p))]
-        if isinstance(unwrap(q), Delta) or (kinds[0] != kinds[1] and support(q) is not constraints.real):
+        if isinstance(unwrap(q), Delta):
+            return (
+                f"at the site {name!r} the posterior is a Delta, a single point with no density, so there is no KL "
+                "term and no ELBO: give it a spread, as with a Normal, or train the model by stock SVI"
+            )
+        if kinds[0] != kinds[1] and support(q) is not constraints.real:
             return (
                 f"at the site {name!r} the posterior is a {type(unwrap(q)).__name__} with the support {support(q)}, "
                 f"but the prior's support is {support(p)}, so there is no KL between them: make the supports agree"

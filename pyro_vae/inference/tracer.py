@@ -13,15 +13,19 @@ from pyro.poutine.util import site_is_factor
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..backends.kernels import FastProducts
 from ..data import Batch, Rows, Schema, open_rows
 from ..data.schema import move
-from ..distributions import bounds, from_normal, mean
+from ..distributions import bounds, from_normal, point_estimate
 from ..model import Model
 from ..parts.sites import left_out
-from ..runtime import first_tensor, setting
+from ..runtime import callers_default_device, first_tensor, setting
 from .latents import centre
 from .structure import Structure, arguments, structure_of
 from .traces import Run, Site, sample_sites, trace, with_draws
+
+CPU_CELLS = 2**21  #: the most numbers in one result of a pass on a CPU, which then stays in the cache
+GPU_BYTES = 400 * 2**20  #: the memory for a pass on a GPU. Kernels take some more of their own
 
 
 class Tracer:
@@ -29,16 +33,44 @@ class Tracer:
 
     def __init__(self, model: Model):
         self.model, self.structure = model, structure_of(model)
+        self.shortages = 0  # how often the device has run out of memory
 
     @property
     def capacity(self) -> int:
         """How many rows, or draws, one pass takes: enough to be fast, and a fixed amount of memory."""
-        return max(1, (2**21 if first_tensor(self.model).is_cpu else 2**25) // self.structure.width)
+        on_cpu, structure = first_tensor(self.model).is_cpu, self.structure
+        return max(1, (CPU_CELLS // structure.width if on_cpu else GPU_BYTES // structure.row_bytes) >> self.shortages)
 
     @property
     def drawing_capacity(self) -> int:
         """The same for drawing rows. A coupled decoder draws a column at a time, so it holds far less at once."""
-        return self.capacity * (16 if self.structure.coupled else 1)
+        return self.capacity * (16 if self.structure.coupled and first_tensor(self.model).is_cpu else 1)
+
+    def in_pieces(self, count: int, most: Callable[[], int], compute: Callable[[slice], Tensor]) -> Iterator[Tensor]:
+        """The results, on the CPU, for slices of at most `most()` of `count` rows.
+
+        If the device runs out of memory, the capacity is halved and `compute` is called again.
+        """
+        start = 0
+        while start < count:
+            stop = min(count, start + max(1, most()))
+            try:
+                with callers_default_device(self.model), FastProducts():
+                    piece = compute(slice(start, stop)).cpu()
+            except torch.OutOfMemoryError:
+                if self.capacity == 1:
+                    raise
+                self.shortages += 1
+            else:
+                start = stop
+                yield piece
+
+    def on_device(self, batch: Batch, compute: Callable[[Batch], Tensor], draws: int = 1) -> Iterator[Tensor]:
+        """`in_pieces` for a batch that may be anywhere, with room for that many draws of each row."""
+        device = first_tensor(self.model).device
+        return self.in_pieces(
+            len(batch.x), lambda: self.capacity // draws, lambda rows: compute(batch.pick(rows).to(device))
+        )
 
     def open(self, data: Any, *, scored: bool = True, schema: Schema | None = None) -> Rows:
         """The data's rows. With `scored=False`, accept fractions for a discrete decoder, but not as counts."""
@@ -87,17 +119,24 @@ class Tracer:
                 raise ValueError(f"the sites {sorted(changed)} come and go: keep them in every run, under poutine.mask")
         return Run(*sites, plates, draws, len(batch.x), repeated=axis < draws, stand_in=stand_in)
 
-    def runs(self, batch: Batch, draws: int, noise: Tensor | None = None) -> Iterator[Run]:
+    def runs(self, batch: Batch, draws: int, noise: Tensor | None = None, *, size: int = 1) -> Iterator[Run]:
         """That many draws, in runs that take a fixed amount of memory. A prior without a density has a stand-in.
 
-        With `noise`, of the shape `(draws, the length of an embedding)`, every row makes its draws from that.
+        With `noise`, of the shape `(draws, the length of an embedding)`, every row makes its draws from that. A caller
+        that needs `size` times the usual memory for a draw gets smaller runs.
         """
-        most = max(1, self.capacity // len(batch.x))
+        most = max(1, self.capacity // (size * len(batch.x)))
         for start in range(0, draws, most):
             guide = None
             if noise is not None:
                 guide = _SharedNoise(self.structure.split(noise[start : start + most]))(self.model.guide)
             yield self.run(batch, min(most, draws - start), stand_in=not self.structure.has_density, guide=guide)
+
+    def run_at(self, latents: dict[str, Tensor], batch: Batch) -> Run:
+        """The guide and the model, with these values for each row's latents."""
+        with _Steering(self.structure, len(batch.x), latents):
+            sites = [sample_sites(trace(f, arguments(self.model, batch))) for f in (self.model.guide, self.model.model)]
+        return Run(sites[0], sites[1], self.structure.plates, 1, len(batch.x), stand_in=True)
 
     def embed(self, batch: Batch) -> Tensor:
         """The centre of each of the guide's latents, given the earlier ones at theirs, side by side."""
@@ -141,8 +180,7 @@ class Tracer:
                 self.model.model(*arguments(self.model, Batch(x, y)))
         site = steering.sites[name]
         cells = site["value"] if sample else site["mean"]
-        run = Run({}, {}, self.structure.plates, 1, rows)
-        return run.by_row(site, cells, event=True).reshape(rows, *self.model.shape)
+        return self.structure.plates.flat_rows(site, cells, rows).reshape(rows, *self.model.shape)
 
     def data_site_at(self, latents: dict[str, Tensor], batch: Batch) -> Site:
         """The site that observes these rows, given the values of some latents. The others are at their centres."""
@@ -185,10 +223,10 @@ class Tracer:
 
 
 def data_mean(site: Site) -> Tensor:
-    """The mean at an observed site, with all of its batch axes. One that has `mean_like` may read the row."""
+    """The mean at an observed site, or a code's mode, with all batch axes. `mean_like` may read the row."""
     if site["is_observed"] and hasattr(site["fn"], "mean_like"):
         return site["fn"].mean_like(site["value"])
-    return mean(site["fn"]).expand(site["fn"].shape())
+    return point_estimate(site["fn"]).expand(site["fn"].shape())
 
 
 class _SharedNoise(Messenger):

@@ -36,6 +36,10 @@ class Plates(NamedTuple):
             "Move it into pyro.plate('batch', n), make it a pyro.param, or train the model by stock SVI"
         )
 
+    def flat_rows(self, site: Site, values: Tensor, rows: int) -> Tensor:
+        """Values with the site's shape, in a run with one draw, as a flat vector for each row."""
+        return values.movedim(self.row_axis(site, rows) - len(site["fn"].event_shape), 0).reshape(rows, -1)
+
 
 def sample_sites(trace: poutine.Trace) -> dict[str, Site]:
     """The sites that have a density: latents, data and factors."""

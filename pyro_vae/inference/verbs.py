@@ -1,12 +1,12 @@
 """Everything that is asked of a trained model: likelihoods, embeddings, reconstructions and draws."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from ..backends.kernels import FastProducts
 from ..data import Batch, Rows
@@ -16,27 +16,40 @@ from ..data.survey import EvenSample
 from ..distributions.mixtures import responsibilities
 from ..limits import integer
 from ..model import Model
+from ..parts.initializing import check_units
+from ..parts.python_state import is_built_in
 from ..progress import Bar
 from ..registry import PRIORS
-from ..runtime import first_tensor, running
+from ..runtime import CPU, first_tensor, running, warn
 from . import completion
 from .anomalies import Anomalies
-from .estimates import active_units, check_normalised, estimates
+from .estimates import active_units, check_normalised, check_rows_apart, estimates
+from .relabelling import Relabelling
 from .report import Report, make_report
-from .tracer import Tracer
+from .tracer import CPU_CELLS, Tracer
 
 
-def per_row(tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1) -> Tensor:
+def per_row(
+    tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1, *, any_units: bool = False
+) -> Tensor:
     """`compute` of each batch, joined on the CPU. Batches leave room for that many draws of each row."""
-    device = first_tensor(tracer.model).device
+    if not any_units and rows.schema.support is constraints.real and len(rows.schema.shape) > 1:
+        check_units(tracer.model.encoder, rows.head(8).to(first_tensor(tracer.model).device).x)
     with running(tracer.model):
-        pieces = (_fast(compute, batch.to(device)) for batch in rows.batches(max(1, tracer.capacity // draws)))
-        return torch.cat([piece.cpu() for piece in pieces]) if rows.index is None else _fill(pieces, len(rows))
+        batches = rows.batches(max(1, tracer.capacity // draws))
+        pieces = (piece for batch in batches for piece in tracer.on_device(batch, compute, draws))
+        return torch.cat(list(pieces)) if rows.index is None else _fill(pieces, len(rows))
 
 
-def _fast(compute: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    with FastProducts():
-        return compute(*arguments)
+def _open_to_score(tracer: Tracer, data: Any) -> Rows:
+    """The rows, for a verb that rests on a score for each."""
+    rows = tracer.open(data)
+    if names := tracer.structure.enumerated:
+        warn(f"the site {names[0]!r} asks for enumeration, but this verb draws it: more samples come closer to the sum")
+    if not is_built_in(tracer.model):
+        with running(tracer.model):
+            check_rows_apart(tracer, rows.head(8))
+    return rows
 
 
 def _fill(pieces: Iterable[Tensor], total: int) -> Tensor:
@@ -57,13 +70,16 @@ def log_prob(model: Model, data: Any, samples: int, noise: Tensor | None = None)
     tracer, samples = Tracer(model), integer("samples", samples)
     tracer.require_density()
     return per_row(
-        tracer, tracer.open(data), lambda batch: estimates(tracer, batch, samples, noise=noise)[:, 0], samples
+        tracer,
+        _open_to_score(tracer, data),
+        lambda batch: estimates(tracer, batch, samples, noise=noise)[:, 0],
+        samples,
     )
 
 
 def evaluate(model: Model, data: Any, samples: int) -> Report:
     tracer, samples = Tracer(model), integer("samples", samples)
-    structure, some = tracer.structure, EvenSample(max(64, min(1024, tracer.capacity)))
+    structure, some = tracer.structure, EvenSample(max(64, min(1024, CPU_CELLS // tracer.structure.width)))
     trusted = type(model.prior) in PRIORS.built_in.values() and not model.overrides_statement()
 
     cells: list[int] = []
@@ -71,11 +87,12 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
     def measure(batch: Batch) -> Tensor:
         if structure.has_density and not trusted and not some.seen:
             check_normalised(tracer, batch)
-        some.add(batch)
+        found = estimates(tracer, batch, samples, split=structure.splits)
         cells.append(int((~batch.x.isnan()).sum()))
-        return estimates(tracer, batch, samples, split=structure.splits)
+        some.add(batch.to(CPU))
+        return found
 
-    table = per_row(tracer, tracer.open(data), measure, samples)
+    table = per_row(tracer, _open_to_score(tracer, data), measure, samples)
     with running(model):
         active = active_units(tracer, Batch.join(some.pieces))
     countable = structure.support is not None and structure.support.is_discrete
@@ -84,10 +101,10 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
 
 def anomaly(model: Model, data: Any, cells: bool) -> Tensor:
     tracer = Tracer(model)
-    rows = tracer.open(data)
+    rows = _open_to_score(tracer, data)
     with running(model), FastProducts():
         scores = Anomalies(tracer)
-    return per_row(tracer, rows, scores.of_cells if cells else scores.of_rows)
+    return per_row(scores.tracer, rows, scores.of_cells if cells else scores.of_rows, any_units=True)
 
 
 def embed(model: Model, data: Any) -> Tensor:
@@ -100,14 +117,20 @@ def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) ->
     rows = tracer.open(data, scored=False)
     if y is not None:
         y = chosen_y(model, y, len(rows.check() if rows.index is None else rows))
-        if "decoder" not in model.config.conditioned and not model.overrides_statement():
-            raise ValueError("y would change nothing, since the decoder does not see it: add 'decoder' to conditioned")
+        if model.config.conditioned == ("encoder",) and not model.overrides_statement():
+            raise ValueError("y would change nothing, since only the encoder sees it: add 'decoder' to conditioned")
+    relabel = Relabelling(tracer) if "prior" in model.config.conditioned else None
 
     def compute(batch: Batch) -> Tensor:
         nonlocal done
         z = tracer.posterior_draws(batch, 1)[0] if sample else tracer.embed(batch)
+        new_y = batch.y if y is None else move(y[done : done + len(z)], z.device)
+        if relabel and y is not None:
+            assert batch.y is not None and new_y is not None
+            z = relabel(z, batch.y, new_y)
+        found = tracer.decode(z, new_y, x=batch.x)
         done += len(z)
-        return tracer.decode(z, batch.y if y is None else move(y[done - len(z) : done], z.device), x=batch.x)
+        return found
 
     return _blank_unknown(model, per_row(tracer, rows, compute))
 
@@ -121,25 +144,23 @@ def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
 
     def compute(batch: Batch) -> Tensor:
         exact = torch.float64 if tracer.structure.coupled else first_tensor(model).dtype
-        x = torch.stack([batch.x.to(torch.promote_types(batch.x.dtype, exact))] * copies, 1)
+        x = torch.stack([batch.x.to(CPU, torch.promote_types(batch.x.dtype, exact))] * copies, 1)
         holed = batch.x.isnan().flatten(1).any(1)
         if holed.any():
-            some = batch.pick(holed)
+            some, holed = batch.pick(holed), holed.cpu()
             found = (
                 completion.complete(tracer, some, count, copies)
                 if draws
-                else completion.estimate(tracer, some, count)[None]
+                else completion.estimate(tracer, some, count)[None].cpu()
             )
             found = _blank_unknown(model, found.flatten(0, 1)).reshape(found.shape).transpose(0, 1)
             x[holed] = torch.where(x[holed].isnan(), found.to(x.dtype), x[holed])
         return x
 
-    filled = per_row(tracer, tracer.open(data), compute, count)
+    filled = per_row(tracer, _open_to_score(tracer, data), compute, count)
     if left := [cell for cell in model.schema.empty_cells if filled[:, 0].flatten(1)[:, cell].isnan().any()]:
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
-        warnings.warn(
-            f"{model.schema.name(left[0])}{more} had no value in training, so NaN is left there", stacklevel=3
-        )
+        warn(f"{model.schema.name(left[0])}{more} had no value in training, so NaN is left there")
     return filled
 
 
@@ -168,8 +189,8 @@ def sample_given(model: Model, count: int, y: Tensor | None, given: Any) -> Tens
     samples = _weighed(tracer, samples)
 
     def compute(batch: Batch) -> Tensor:
-        found = completion.complete(tracer, batch, samples, draws, holes=True)
-        return torch.where(batch.x.isnan(), found, batch.x).to(found.dtype).transpose(0, 1)
+        found, x = completion.complete(tracer, batch, samples, draws, holes=True), batch.x.cpu()
+        return torch.where(x.isnan(), found, x).to(found.dtype).transpose(0, 1)
 
     return _blank_unknown(model, per_row(tracer, tracer.open(rows), compute, samples).flatten(0, 1))
 
@@ -204,15 +225,15 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
     if not count:
         return anchor.new_empty(0, *model.shape, device="cpu")
 
-    def compute(start: int, stop: int) -> Tensor:
-        given = y if y is None or len(y) == 1 else y[start:stop]
-        return tracer.decode(stop - start if isinstance(z, int) else z[start:stop].to(anchor), given, sample=sample)
+    def compute(rows: slice) -> Tensor:
+        latents = rows.stop - rows.start if isinstance(z, int) else z[rows].to(anchor)
+        found = tracer.decode(latents, y if y is None or len(y) == 1 else y[rows], sample=sample)
+        bar.update(len(found))
+        return found
 
-    most = tracer.drawing_capacity if sample else tracer.capacity
-    with running(model), Bar(None, delay=2, leave=False, iterable=range(0, count, most), unit="batch") as starts:
-        return _blank_unknown(
-            model, _fill((_fast(compute, start, min(start + most, count)) for start in starts), count)
-        )
+    with running(model), Bar(count, delay=2, leave=False, unit="row") as bar:
+        pieces = tracer.in_pieces(count, lambda: tracer.drawing_capacity if sample else tracer.capacity, compute)
+        return _blank_unknown(model, _fill(pieces, count))
 
 
 def decode_given(model: Model, z: Any, y: Any) -> Tensor:

@@ -13,22 +13,23 @@ from ..data import Schema
 from ..distributions import flattened, observed
 from ..limits import MAX_GRID, MAX_LATENT, allowance, integer, sizes
 from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
-from ..runtime import first_tensor, running, seeded
+from ..runtime import callers_default_device, callers_device, first_tensor, running, seeded
 from .config import Config
-from .contract import CONDITIONED, KINDS, Borrowed, call, call_prior, own_loss
+from .contract import BESIDE_PRIOR, KINDS, Borrowed, call, call_prior, own_loss
 from .initializing import adopt
 
 
 def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], Config]:
     """The three parts, and their description with every default resolved."""
-    shape, conditioned = schema.shape, _conditioned(specs["conditioned"], schema)
-    contexts = _contexts(conditioned, schema)
+    shape = schema.shape
     if isinstance(specs["net"], nn.Module):
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
     grid = _grid(specs["latent"])
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and (grid or math.prod(shape) > 2048) else "resmlp")
     withheld = () if schema.categories else ("categories",)
     decoding = Recipe(DECODERS, specs["decoder"], shape, withheld, grid)
+    conditioned = _conditioned(specs["conditioned"], Recipe(PRIORS, specs["prior"], shape, (), grid), decoding, schema)
+    contexts = _contexts(conditioned, schema)
     proportions = getattr(decoding.source, "proportions", False)
     recipes = {
         "encoder": Recipe(ENCODERS, specs["encoder"], shape, withheld + ("proportions",) * (not proportions), grid),
@@ -45,7 +46,8 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
         prior, described = build_prior(specs["prior"], latent, grid, schema, conditioned, encoder)
 
     parts = {"prior": prior, "encoder": encoder, "decoder": decoder}
-    anchor = first_tensor(nn.ModuleList(given.values()))  # the new parts join the given ones' device and dtype
+    with callers_device.get():  # the new parts join the given ones' device and dtype, or else take the defaults
+        anchor = first_tensor(nn.ModuleList(given.values()))
     for kind, part in parts.items():
         adopt(part if kind in given else part.to(anchor))
     descriptions: dict[str, Any] = {kind: recipe.describe() for kind, recipe in recipes.items()}
@@ -63,11 +65,14 @@ def _grid(latent: Any) -> tuple[int, ...]:
     return grid
 
 
-def _conditioned(names: Any, schema: Schema) -> tuple[str, ...]:
+def _conditioned(names: Any, prior: Recipe, decoder: Recipe, schema: Schema) -> tuple[str, ...]:
+    if names is None:  # a learned prior that does not see y finds a cluster for each label, and y is then ignored
+        declared = getattr(prior.source, "conditions_prior", True) and getattr(decoder.source, "conditions_prior", True)
+        return KINDS if schema.y_width and declared and "context" in prior.wants else BESIDE_PRIOR
     names = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     if not names or not all(name in KINDS for name in names):
         raise ValueError(f"conditioned must name one or more of {', '.join(KINDS)}, not {names!r}")
-    if not schema.y_width and set(names) != set(CONDITIONED):
+    if not schema.y_width and set(names) != set(BESIDE_PRIOR):
         raise ValueError("conditioned says which parts see y, but the model has none: pass classes or context too")
     return tuple(kind for kind in KINDS if kind in names)
 
@@ -86,7 +91,7 @@ def build_prior(
     if contexts["prior"] and not isinstance(spec, nn.Module) and "context" not in recipe.wants:
         raise ValueError(
             f"the prior {recipe.label!r} cannot be conditioned, since it takes no context: choose another, "
-            "such as 'mixture' or 'maf', or leave 'prior' out of conditioned"
+            "such as 'mixture' or 'maf', or build the VAE with conditioned=('encoder', 'decoder')"
         )
     borrowed = Borrowed(encoder, contexts["encoder"], grid)
     return recipe(latent, shape=schema.shape, encoder=borrowed, context=contexts["prior"]), recipe.describe()
@@ -97,7 +102,7 @@ def _latent(given: dict[str, nn.Module], shape: tuple[int, ...], contexts: dict[
     for kind, part in given.items():
         x = first_tensor(part).new_zeros(2, *shape)
         y = x.new_zeros(2, contexts[kind]) if contexts[kind] else None
-        with _blaming(kind), running(part), poutine.block():
+        with _blaming(kind), running(part), callers_default_device(part), poutine.block():
             if kind != "decoder":
                 found = call_prior(part, y, x.dtype) if kind == "prior" else call(part, x, y, x.dtype)
                 return math.prod(found.event_shape)
@@ -143,7 +148,8 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
             )
         return found
 
-    with running(model), seeded(0, z.device), poutine.block():  # a part may have sites
+    # A part may have sites.
+    with running(model), seeded(0, z.device), callers_default_device(model), poutine.block():
         with _blaming("decoder", setting):
             likelihood = expect("decoder", call(decoder, z, ys["decoder"], z.dtype), (rows,), schema.shape)
         x = z.new_ones(rows, *schema.shape)

@@ -12,7 +12,7 @@ from ..runtime import first_tensor
 
 KINDS = ("prior", "encoder", "decoder")
 
-CONDITIONED = ("encoder", "decoder")  #: the parts that see `y` by default
+BESIDE_PRIOR = ("encoder", "decoder")
 
 
 def cast(part: nn.Module, value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,16 +1,20 @@
 """Setting a part's scales and starting values from training rows, and the record of whether that was done."""
 
 import inspect
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import zuko
-from torch import nn
+from torch import Tensor, nn
 
 from ..data import Batch, Schema
+from ..registry import BuiltIn
+from ..runtime import callers_default_device
 from .contract import cast
 from .network import ContextPart
+from .scaling import Scaler
 
 TRIAL = 32  #: a fit on no more rows than this may be only a trial
 TRAINED = 10**9  #: stands for the rows of a part whose weights came from elsewhere, and suit whatever scales it has
@@ -57,7 +61,8 @@ def initialize(part: nn.Module, sample: Batch, dtype: torch.dtype) -> None:
     if callable(hook) and not isinstance(part, zuko.mixtures.GMM):
         if sample.y is not None and "y" in inspect.signature(hook).parameters:
             hook = partial(hook, y=cast(part, sample.y, dtype))
-        hook(cast(part, sample.x, dtype))
+        with nullcontext() if isinstance(part, BuiltIn) else callers_default_device(part):
+            hook(cast(part, sample.x, dtype))
     set_rows_seen(part, len(sample.x))
 
 
@@ -78,3 +83,17 @@ def check_scales(part: nn.Module, sample: Batch, schema: Schema, *, same_x: bool
         f"{what} lies far outside the scales that this model has from its earlier data. Pass it in the same units, "
         "or call vae.initialize(data) to set the scales anew, or start a new model"
     )
+
+
+def check_units(encoder: nn.Module, x: Tensor) -> None:
+    """Raise an error for rows with channels, such as images, that are not in the units that set the encoder's scales.
+
+    Real values have no support that would tell. In flat rows such values may be the very outliers that are sought.
+    """
+    scaler = getattr(encoder, "scaler", None)
+    if x.ndim > 2 and isinstance(scaler, Scaler) and 0 < rows_seen(encoder) < TRAINED and scaler.in_other_units(x):
+        low, high = x.nan_to_num(float(x.nanmean())).aminmax()
+        raise ValueError(
+            f"these rows run from {low:.3g} to {high:.3g}, but those in training lay around {scaler.center.mean():.3g} "
+            f"with a spread of {scaler.scale.mean():.3g}: pass them in the same units"
+        )

@@ -39,6 +39,11 @@ def is_capturable(module: nn.Module, *, vouched: bool = False) -> bool:
     )
 
 
+def is_built_in(model: nn.Module) -> bool:
+    """Whether the model holds no code of a user's."""
+    return all(type(module) in _PLAIN_LAYERS or module.__module__.startswith("pyro_vae.") for module in model.modules())
+
+
 def has_hooks(model: nn.Module) -> bool:
     """Whether any hook would run in the model's forward or backward pass."""
     own = any(getattr(holder, name, None) for holder in (*model.modules(), *model.parameters()) for name in _HOOKS)

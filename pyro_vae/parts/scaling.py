@@ -81,6 +81,12 @@ class Scaler(BuiltIn):
             misfit = np.zeros_like(misfit) if strict is None else outside | (moved & strict.cpu().flatten().numpy())
         return misfit.nonzero()[0].tolist()
 
+    def in_other_units(self, x: Tensor) -> bool:
+        """Whether a twentieth of these cells lie far outside the scales, or all lie within ±1 and the scales do not."""
+        largest = x.nan_to_num(0).abs().max()
+        shrunk = 0.1 < largest <= 1 and self.scale.min() > 8 and (x % 1 > 0).any()
+        return bool(shrunk or (self(x).abs() > FAR).float().mean() > 0.05)
+
     def _measure(self, x: Tensor) -> "_Statistics":
         groups = len(self.center)
         values = x.reshape(len(x), groups, -1).transpose(0, 1).reshape(groups, -1)

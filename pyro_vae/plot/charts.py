@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data import Schema
+from ..data.containers import as_numpy
 from ..inference import verbs
 from ..inference.tracer import Tracer
 from ..model import Model
-from ..runtime import first_tensor, running, seeded
+from ..runtime import cpu_by_default, first_tensor, running, seeded
 from ..training import History
 from .picture import Picture
 
@@ -67,6 +68,7 @@ def history(history: History) -> Picture:
     return Picture(figure=figure)
 
 
+@cpu_by_default
 def marginals(vae: Model, data: Any) -> Picture:
     """Histograms of real against generated values, for up to 16 columns."""
     rows = Tracer(vae).open(data, scored=False)
@@ -159,13 +161,15 @@ def spreads(figures: dict[str, dict[str, list[float]]]) -> Picture:
     figure = _figure(10, 1 + 0.4 * len(names))
     figure.set_layout_engine("constrained")
     for axes, (title, runs) in zip(figure.subplots(1, len(figures), sharey=True), figures.items(), strict=True):
-        axes.plot(list(runs.values()), range(len(names)), "o", color="C0", alpha=0.6)
+        for place, values in enumerate(runs.values()):
+            axes.plot(values, [place] * len(values), "o", color="C0", alpha=0.6)
         axes.set(xlabel=title, ylim=(len(names) - 0.5, -0.5))
         axes.set_yticks(range(len(names)), names, parse_math=False)
         axes.grid(axis="y", alpha=0.3)
     return Picture(figure=figure)
 
 
+@cpu_by_default
 def latent(vae: Model, data: Any, labels: Any = None) -> Picture:
     """The embedded data, coloured by label, over the prior.
 
@@ -244,7 +248,7 @@ def embedded(vae: Model, data: Any, labels: Any, most: int) -> tuple[Tensor, np.
     z = verbs.per_row(tracer, shown, tracer.embed)
     if labels is None:
         return z, shown.labels()
-    labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    labels = as_numpy(labels)
     if labels.shape != (len(rows),):
         raise ValueError(f"labels has shape {labels.shape}, but must have one entry for each of {len(rows)} rows")
     return z, labels[positions.numpy()]

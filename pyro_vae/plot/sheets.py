@@ -15,7 +15,7 @@ from ..inference.estimates import ACTIVE, activity
 from ..inference.tracer import Tracer
 from ..limits import integer
 from ..model import Model
-from ..runtime import first_tensor, running, seeded
+from ..runtime import cpu_by_default, first_tensor, running, seeded
 from . import charts
 from .picture import Picture
 
@@ -34,6 +34,7 @@ def limits(x: Tensor) -> tuple[float, float]:
     return (0.0, 1.0) if low >= 0 and high <= 1 else (0.0, 255.0) if low >= 0 and 127 < high <= 255 else (low, high)
 
 
+@cpu_by_default
 def grid(images: Any, columns: int | None = None, *, limits: Limits = None) -> Picture:
     """A sheet of images, such as `vae.generate(64)`. Flat rows are drawn as lines over their columns.
 
@@ -66,6 +67,7 @@ def _sheet(x: Tensor, columns: int, span: Limits) -> Picture:
     return Picture(image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST))
 
 
+@cpu_by_default
 def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False) -> Picture:
     """The first `n` examples, each above its reconstruction, which with `sample` is from a posterior draw."""
     batch = Tracer(vae).open(data, scored=False).head(integer("n", n, 1, MAX_TILES))
@@ -78,11 +80,13 @@ def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False)
     return _sheet(pairs.flatten(0, 2), columns, limits(x))
 
 
+@cpu_by_default
 def interpolation(vae: Model, a: Any, b: Any, steps: int = 10) -> Picture:
     """The decoded points between two examples."""
     return grid(verbs.interpolate(vae, a, b, steps), steps)
 
 
+@cpu_by_default
 def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
     """One example, decoded with each active latent varied in turn over the quantiles of its prior.
 
@@ -94,7 +98,7 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
     with running(vae), seeded(0, device):
         drawn = verbs.decode(vae, 256, y, sample=True)
         some = Batch(drawn, None if y is None else y.expand(256, *y.shape[1:]))
-        shares = activity(tracer, some.to(device)).cpu()
+        shares = activity(tracer, some)
         draws, z = verbs.prior_draws(vae, 1000, y), tracer.embed(batch).cpu()
     latents = shares.argsort(descending=True)[: min(int((shares > ACTIVE).sum()), MAX_TILES // steps)].tolist()
     if not latents:
@@ -108,6 +112,7 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
     return _sheet(x, steps, None)
 
 
+@cpu_by_default
 def manifold(vae: Model, size: int = 20, *, y: Any = None, limits: Limits = None) -> Picture:
     """The decoder over a `size` by `size` grid of two latents: the first to the right, the second upwards.
 

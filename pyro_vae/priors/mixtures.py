@@ -68,32 +68,48 @@ class Mixture(ContextPart):
 class Vamp(BuiltIn):
     """The mean of the encoder's posteriors at learned pseudo-inputs (Tomczak and Welling, 2018).
 
-    The pseudo-inputs start as training rows, and stay within the range of the data.
+    The pseudo-inputs start as training rows, and stay within the range of the data. Conditioned, each keeps its
+    row's `y`, and counts the more the nearer that is to the one asked for.
 
     Args:
-        components: The number of pseudo-inputs.
+        components: The number of pseudo-inputs. Conditioned, there is at least one for each number of `y`.
     """
 
     capturable = True
     float64 = True
+    anchors: Tensor  #: each pseudo-input's y, in scaled units
 
-    def __init__(self, latent: int, shape: tuple[int, ...], encoder: Any, components: int = 128):
+    def __init__(self, latent: int, shape: tuple[int, ...], encoder: Any, components: int = 128, context: int = 0):
         super().__init__()
-        reserve(integer("components", components) * (math.prod(shape) + encoder.context))
+        components, width = max(integer("components", components), context), context or encoder.context
+        reserve(components * (math.prod(shape) + width))
         self.encoder = encoder
         self.inputs = PseudoInputs(components, shape)
-        self.contexts = PseudoInputs(components, (encoder.context,)) if encoder.context else None
+        self.contexts = PseudoInputs(components, (width,)) if width else None
+        self.log_precision = nn.Parameter(torch.zeros(())) if context else None
+        # Learned, these would leave each label with only a handful of the pseudo-inputs.
+        self.register_buffer("anchors", torch.zeros(components, context) if context else None)
 
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
         components = len(self.inputs.values)
-        rows = torch.randperm(max(len(x), components))[:components] % len(x)
-        self.inputs.initialize(x, rows)
+        rows = torch.randperm(max(len(x), components)) % len(x)
+        if self.log_precision is not None and y is not None:  # the values of y take turns, so that a rare one has some
+            kinds, order = y.cpu()[rows].unique(dim=0, return_inverse=True)[1].sort(stable=True)
+            turns = torch.arange(len(rows)) - torch.searchsorted(kinds, kinds)
+            rows = rows[turns[order.argsort()].argsort(stable=True)]
+        self.inputs.initialize(x, rows[:components])
         if self.contexts is not None and y is not None:
-            self.contexts.initialize(y, rows)
+            self.contexts.initialize(y, rows[:components])
+            if self.anchors is not None:
+                self.anchors.copy_(self.contexts.values.detach())
 
-    def forward(self) -> Distribution:
-        posteriors = self.encoder(self.inputs(), None if self.contexts is None else self.contexts())
-        return MixtureOf(posteriors, self.inputs.values.new_zeros(len(self.inputs.values)))
+    def forward(self, y: Tensor | None = None) -> Distribution:
+        posteriors = self.encoder(self.inputs(), self.contexts() if self.contexts and self.encoder.context else None)
+        if y is None or self.contexts is None or self.log_precision is None:
+            return MixtureOf(posteriors, self.inputs.values.new_zeros(len(self.inputs.values)))
+        # Minus half the squared distance, less the term that all components share.
+        nearness = self.contexts.scaler(y) @ self.anchors.T - self.anchors.square().sum(-1) / 2
+        return MixtureOf(posteriors, nearness * self.log_precision.exp())
 
 
 class PseudoInputs(BuiltIn):

@@ -18,6 +18,7 @@ class Normal(ContextPart):
     """
 
     capturable = True
+    conditions_prior = False  # it cannot learn a cluster for each label, so the decoder follows y as it is
     loc: Tensor
     scale: Tensor
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import safetensors.torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from .. import files
 from ..training.holdout import TrainingData
 from ..training.processes import Processes
-from . import format_1
+from . import migrations
 from .folder import CHECKPOINT
 
 
@@ -31,7 +32,7 @@ def load(folder: Path | None, processes: Processes, data: TrainingData) -> dict[
         tensors = safetensors.torch.load(processes.content(safetensors.torch.save(tensors)))
         content = json.loads(processes.content(json.dumps(content).encode()))
     state = files.unpack(content["state"], tensors)
-    return format_1.checkpoint(state, data) if content.get("format") == 1 else state
+    return state and migrations.checkpoint(state, content["format"], data)
 
 
 def compare(saved: dict[str, Any], found: dict[str, Any]) -> None:
@@ -40,8 +41,9 @@ def compare(saved: dict[str, Any], found: dict[str, Any]) -> None:
     Only what the saved run recorded is compared, so that a later release may record more.
     """
     if differences := list(_differences(saved, found)):
+        listed = "; ".join(differences[:6]) + (f"; and {len(differences) - 6:,} more" if len(differences) > 6 else "")
         raise ValueError(
-            f"cannot resume, since this call differs from the saved run: {'; '.join(differences)}. "
+            f"cannot resume, since this call differs from the saved run: {listed}. "
             "Repeat the first call, or leave out resume to start a new run"
         )
 
@@ -50,5 +52,11 @@ def _differences(saved: Any, found: Any, name: str = "") -> Iterator[str]:
     if isinstance(saved, dict) and isinstance(found, dict):
         for key, value in saved.items():
             yield from _differences(value, found.get(key), f"{name}.{key}".lstrip("."))
-    elif saved != found:
-        yield f"{name} was {saved} and is {found}"
+    elif saved == found:
+        return
+    elif isinstance(saved, list) and isinstance(found, list) and len(saved) == len(found):
+        for k, pair in enumerate(zip(saved, found, strict=True)):
+            label = pair[0].get("name", k) if isinstance(pair[0], dict) else k
+            yield from _differences(*pair, f"{name}[{label!r}]")
+    else:
+        yield f"{name} was {shorten(str(saved), 100)} and is {shorten(str(found), 100)}"

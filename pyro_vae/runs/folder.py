@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,7 +60,10 @@ def claim(run_dir: PathLike, resume: bool) -> Iterator[Path]:
             continue
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            # Not by `tempfile`: where an ACL denies the folder, Windows has that try name after name.
+            trial = folder / f".{uuid.uuid4().hex}.partial"
+            trial.touch(exist_ok=False)
+            trial.unlink(missing_ok=True)
         except OSError as error:
             raise OSError(error.errno, f"cannot write to run_dir {folder}: {error.strerror}") from error
         lock = _acquire(folder / ".lock")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from ..training.loop import Loop
 from ..training.plan import make_plan
 from ..training.processes import Processes
 from ..training.request import Request
-from . import checkpoint, folder, saving
+from . import checkpoint, folder, migrations, saving
 from .pictures import Drawing, Pictures
 from .writer import Contents, Writer
 
@@ -40,24 +40,25 @@ class RunFolder:
     @contextmanager
     def claim(self, processes: Processes) -> Iterator[None]:
         self.processes = processes
-        if not processes.leads:
+        with ExitStack() as stack:
+            if processes.leads:
+                self.path = stack.enter_context(folder.claim(self.run_dir, self.resume))
+                self.writer = stack.enter_context(Writer(self.path))
+                stack.callback(self.wait)  # also after Ctrl-C, and before the lock is given up
+            self.undo = stack.enter_context(ExitStack())  # what a refused call must take back
             yield
-            return
-        with folder.claim(self.run_dir, self.resume) as self.path, Writer(self.path) as self.writer:
-            try:
-                yield
-            finally:  # also after Ctrl-C, and before the lock is given up
-                self.wait()
 
     def saved_state(self, tracer: Tracer, data: TrainingData, request: Request) -> dict[str, Any] | None:
         columns = {"columns": data.rows.schema.columns, "context_columns": data.rows.schema.context_columns}
         names = {key: found and list(map(str, found)) for key, found in columns.items()}
+        self.saved = saved = checkpoint.load(self.path, self.processes, data) if self.resume else None
+        if saved:
+            migrations.keep_conditioning(tracer.model, saved["config"]["model"]["arguments"], self.undo)
         self.config = {
             "model": saving.describe(tracer.model),
             "data": data.description | names,
             "stated": request.stated(),
         }
-        self.saved = saved = checkpoint.load(self.path, self.processes, data) if self.resume else None
         if saved:
             before = saved["config"]
             checkpoint.compare({key: before[key] for key in ("model", "data")}, self.config)
@@ -84,6 +85,7 @@ class RunFolder:
 
     def before_run(self, loop: Loop) -> None:
         resumed, self.saved = self.saved is not None, None
+        self.undo.pop_all()
         loop.history.run_dir = self.path
         if self.path is None:
             return

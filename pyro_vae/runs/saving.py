@@ -11,9 +11,9 @@ from ..files import PathLike
 from ..limits import allowance
 from ..model import Model
 from ..parts.contract import KINDS
-from ..runtime import first_tensor, seeded, turn
+from ..runtime import CPU, callers_device, first_tensor, seeded, setting, turn
 from ..training import learning
-from . import format_1
+from . import migrations
 
 PLUGS = (*KINDS, "net")
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16)}
@@ -45,9 +45,9 @@ def load(cls: type[M], path: PathLike, given: dict[str, Any]) -> M:
         raise TypeError(f"load takes the parts {', '.join(PLUGS)}, not {', '.join(sorted(unknown))}")
     held = sum(tensor.numel() for tensor in tensors.values())
     try:
-        content = format_1.model(content) if content["format"] == 1 else content
+        content = migrations.model(content)
         # Building draws weights that are then replaced: that must not move the caller's generator.
-        with seeded(0), allowance(held + 10**5, "what the file holds"):
+        with seeded(0), setting(callers_device, CPU), allowance(held + 10**5, "what the file holds"):
             model = _build(cls, content, given).to(DTYPES[content["dtype"]])
         model.load_state_dict(tensors)
         learning.set_record(model, content["learned"])

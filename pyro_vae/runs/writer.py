@@ -1,10 +1,10 @@
 """Writes a run's files while the next epoch trains."""
 
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from .. import files
+from ..runtime import warn
 
 Contents = dict[str, bytes]  #: by file name
 
@@ -30,10 +30,9 @@ class Writer(ThreadPoolExecutor):
             return True
         (epoch, job), self.pending = self.pending, None
         if errors := job.result():
-            warnings.warn(
+            warn(
                 f"epoch {epoch} was not wholly recorded ({'; '.join(errors)}). The model in memory is whole, and "
-                "vae.save can write it elsewhere",
-                stacklevel=2,
+                "vae.save can write it elsewhere"
             )
         return not errors
 

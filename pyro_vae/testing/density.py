@@ -1,7 +1,6 @@
 """Whether a distribution's density integrates to one over its support, and its draws follow that density."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Size, Tensor
 from torch.distributions import Distribution, Independent, biject_to, constraints
 
 from ..distributions import bounds, is_on_sphere, support
+from ..runtime import warn
 
 DRAWS = 20_000
 
@@ -45,9 +45,7 @@ def check_density(distribution: Distribution) -> None:
     if values.is_discrete:
         (_check_counts if by_cell else _check_outcomes)(distribution, draws)
     elif (free := _unconstrained(distribution, draws, by_cell)) is None:
-        warnings.warn(
-            f"no way to integrate over the support {values} is known, so the density was not checked", stacklevel=4
-        )
+        warn(f"no way to integrate over the support {values} is known, so the density was not checked")
     else:
         (_check_cells if by_cell else _check_vectors)(free)
 
@@ -133,9 +131,7 @@ def _compare(draws: Tensor, points: Tensor, weights: Tensor, error: float, unsur
     mass = weights.sum(0)
     worst = float(mass[(mass - 1).abs().argmax()])
     if unsure > 0.2:
-        warnings.warn(
-            "the draws lie too near the support's edge for float32, so the density was not checked", stacklevel=6
-        )
+        warn("the draws lie too near the support's edge for float32, so the density was not checked")
         return
     allowed = 0.02 + 5 * min(error, 0.1) + 3 * unsure
     require(abs(worst - 1) < allowed, f"it is not normalised: its density integrates to {worst:.3g}")

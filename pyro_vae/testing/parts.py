@@ -10,11 +10,12 @@ import torch
 from torch import Size, Tensor, nn
 from torch.distributions import Distribution, constraints
 
+from ..data.containers import as_array, take
 from ..distributions import flattened, support
 from ..distributions.adapter import Adapter
 from ..parts import contract
 from ..registry import Spec
-from ..runtime import first_tensor, isolated, seeded
+from ..runtime import CPU, callers_device, cpu_by_default, first_tensor, isolated, seeded, setting
 from ..vae import VAE
 from .density import check_density, require
 
@@ -32,9 +33,20 @@ def check_prior(prior: Spec, latent: Any = None, **settings: Any) -> None:
     _check("prior", prior, latent, settings)
 
 
-def check_encoder(encoder: Spec, shape: tuple[int, ...] = (4,), latent: Any = None, **settings: Any) -> None:
-    """As `check_prior`, for an encoder of rows of this shape. It also checks leading axes and `rsample`."""
-    _check("encoder", encoder, latent, {"shape": shape, **settings})
+def check_encoder(
+    encoder: Spec, shape: tuple[int, ...] | None = None, latent: Any = None, *, rows: Any = None, **settings: Any
+) -> None:
+    """As `check_prior`, for an encoder. It also checks leading axes and `rsample`.
+
+    Args:
+        encoder: The encoder.
+        shape: That of one row. By default that of `rows`, or `(4,)`.
+        latent: As in `check_prior`.
+        rows: A few examples of what the encoder takes. By default it is tried on zeros and ones.
+        settings: As in `check_prior`.
+    """
+    rows = None if rows is None else take(as_array(rows)).cpu()
+    _check("encoder", encoder, latent, {"shape": shape or ((4,) if rows is None else rows.shape[1:]), **settings}, rows)
 
 
 def check_decoder(decoder: Spec, shape: tuple[int, ...] = (2,), latent: Any = None, **settings: Any) -> None:
@@ -42,14 +54,15 @@ def check_decoder(decoder: Spec, shape: tuple[int, ...] = (2,), latent: Any = No
     _check("decoder", decoder, latent, {"shape": shape, **settings})
 
 
-def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any]) -> None:
+@cpu_by_default
+def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any], rows: Tensor | None = None) -> None:
     def build(seed: int) -> VAE:
         given = copy.deepcopy(spec).cpu() if isinstance(spec, nn.Module) else spec
         size = latent or (None if isinstance(spec, nn.Module) else 2)
         with seeded(seed):
             return VAE(**{"shape": (4,), kind: given, "latent": size, **settings}).float().eval()
 
-    with isolated(), seeded(0):
+    with isolated(), seeded(0), setting(callers_device, CPU):
         with _stage(kind, "has the wrong shape, or cannot be built"):
             vae = build(0)
         for parameter in vae.parts[kind].parameters():
@@ -57,6 +70,8 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any]) -> None
                 0.2 * torch.randn_like(parameter) / math.sqrt(parameter[0].numel() if parameter.ndim > 1 else 1)
             )
         given = torch.randn(3, vae.latent) if kind == "decoder" else torch.rand(3, *vae.shape).round()
+        if rows is not None:
+            given = vae.schema.rows(rows[:3]).float()
         with _stage(kind, "has the wrong shape"), torch.no_grad():
             _shapes(vae, kind, given)
         with _stage(kind, "is not a proper distribution"), torch.no_grad():
@@ -66,7 +81,7 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any]) -> None
                 if _own_loss(vae, kind, torch.zeros(1, vae.latent)) is None:
                     raise
         with _stage(kind, "has bad gradients"):
-            _gradients(vae, kind, given)
+            _gradients(vae, kind, given, stretch=rows is None)
         with _stage(kind, "does not follow .to(); keep its tensors in parameters or buffers"):
             _moves(vae, kind, given)
         with _stage(kind, "does not survive reloading; keep its state in parameters or buffers"), torch.no_grad():
@@ -124,12 +139,23 @@ def _shapes(vae: VAE, kind: str, given: Tensor) -> None:
     require(found == (5, *batch), f"log_prob has shape {tuple(found)}, not {(5, *batch)}")
 
 
-def _gradients(vae: VAE, kind: str, given: Tensor) -> None:
+def _takes(vae: VAE, kind: str, given: Tensor) -> bool:
+    """Whether the part takes these values. An encoder that looks its cells up, as codes, has only so many."""
+    try:
+        _distribution(vae, kind, given)
+    except IndexError:
+        return False
+    except RuntimeError as error:
+        return "smaller than num_classes" not in str(error)  # from `one_hot`
+    return True
+
+
+def _gradients(vae: VAE, kind: str, given: Tensor, stretch: bool) -> None:
     weights = [p for p in vae.parts[kind].parameters() if p.requires_grad]
     value = _distribution(vae, kind, given).sample()
     values = support(_distribution(vae, kind, given))
     if kind != "prior":
-        given = far = (30 * given).requires_grad_()
+        given = far = (30 * given if stretch and _takes(vae, kind, 30 * given) else given.clone()).requires_grad_()
     elif values is constraints.real:
         value = far = (30 * torch.randn(64, *value.shape)).requires_grad_()
     else:  # only its own draws are sure to lie on its support

@@ -1,6 +1,5 @@
 """The data of a run, and which of its rows are set aside."""
 
-import warnings
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from ..data.opening import looks_like_y
 from ..data.survey import survey
 from ..data.table import Table
 from ..inference.tracer import Tracer
+from ..runtime import warn
 from .request import Request
 
 
@@ -80,10 +80,9 @@ class TrainingData:
             val = min(val, untrained)
             stop = min(stop, untrained - val) or stop
         elif val:
-            warnings.warn(
+            warn(
                 "an earlier fit trained on all of these rows, so none is truly held out, and val_loss is left NaN: "
-                "give val rows of its own, or the same fraction in the first fit",
-                stacklevel=6,
+                "give val rows of its own, or the same fraction in the first fit"
             )
         order = torch.from_numpy(np.argsort(self.survey.keys, kind="stable") if val or stop else np.zeros(0, np.int64))
         return HeldOut(order[:val].clone(), order[val : val + stop].clone(), not untrained and self.val is None)

@@ -55,7 +55,7 @@ def launch(
     with storage.claim(processes) if storage else nullcontext():
         tracer = Tracer(model.to(processes.device))
         saved = storage.saved_state(tracer, checked, request) if storage else None
-        loop = Loop(tracer, checked, request, processes, seed, saved)
+        loop = Loop(Tracer(model), checked, request, processes, seed, saved)
         if storage:
             storage.check(loop)
         if saved:
@@ -76,6 +76,12 @@ def make_trainer(model: Model, data: Any, request: Request, device: str | torch.
 
 
 def _open(model: Model, data: Any, val: Any, device: str | torch.device | None) -> tuple[Processes, int, TrainingData]:
+    if torch.is_inference_mode_enabled():
+        raise ValueError("training needs gradients, which torch.inference_mode() forbids: call this outside that block")
+    if any(weight.is_inference() for weight in model.parameters()):
+        raise ValueError(
+            "this model was made under torch.inference_mode(), so it cannot learn: build or load it outside"
+        )
     processes = Processes(choose_device(device, model))
     processes.wait_for_leader()
     with turn:  # the one draw from the caller's generator. Each epoch is seeded from it, so none needs saving

@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -15,7 +14,7 @@ from ..inference.estimates import active_units, check_supports
 from ..inference.tracer import Tracer
 from ..parts import initializing
 from ..progress import Bar
-from ..runtime import running, seeded, uninterrupted
+from ..runtime import CPU, callers_default_device, running, seeded, uninterrupted, warn
 from . import learning
 from .history import History
 from .holdout import HeldOut, TrainingData
@@ -83,10 +82,9 @@ class Loop:
                 initializing.check_scales(part, self.sample, self.rows.schema, same_x=identity in model.untrained_rows)
         with seeded(self.seed, self.device):
             if seems_sorted(self.rows, self.sample):
-                warnings.warn(
+                warn(
                     "the stream seems sorted, and training can shuffle it only within blocks of four million cells, "
-                    "so the model will be worse than it could be: shuffle the data at its source",
-                    stacklevel=5,
+                    "so the model will be worse than it could be: shuffle the data at its source"
                 )
             learning.initialize(model, self.rows, self.sample, due)
         held = len(self.data.rows) - len(self.rows)
@@ -144,7 +142,8 @@ class Loop:
                     if callbacks and recorder is not None:  # they may read the files
                         recorder.wait()
                     for callback in callbacks if processes.leads else ():
-                        callback(self.model, history)
+                        with callers_default_device(self.model):
+                            callback(self.model, history)
                     processes.wait_for_leader()
                     processes.follow(self.model.state_dict().values())
         finally:
@@ -210,9 +209,13 @@ class Loop:
         draws = max(1, min(16, 512 // len(rows)))
         total = self.trainer.totals.new_zeros(1)
         mine = torch.arange(len(rows))[self.processes.share]
+
+        def loss_of(batch: Batch) -> torch.Tensor:
+            return torch.tensor(self.trainer.evaluate_loss(batch, elbo_draws=draws), dtype=torch.float64, device=CPU)
+
         with seeded(self.seed + self.processes.rank, self.device):
             for batch in rows.subset(mine).read(max(1, self.tracer.capacity // draws)) if len(mine) else ():
-                total += self.trainer.evaluate_loss(batch, elbo_draws=draws)
+                total += float(sum(self.tracer.on_device(batch, loss_of, draws)))
         self.processes.add(total)
         return float(total) / len(rows)
 
@@ -224,15 +227,14 @@ class Loop:
 
     def _warn(self) -> None:
         if skipped := sum(self.history.skipped):
-            warnings.warn(f"{skipped} steps were skipped: their loss or gradient was not finite", stacklevel=4)
+            warn(f"{skipped} steps were skipped: their loss or gradient was not finite")
         if len(self.sample.x) < 20 or len(self.history) * self.plan.steps < 200:
             return
         with seeded(self.seed, self.device), running(self.model):
             some = self.sample.pick(torch.randperm(len(self.sample.x))[:256])
-            active = active_units(self.tracer, some.to(self.device))
+            active = active_units(self.tracer, some)
         if not active:
-            warnings.warn(
+            warn(
                 "the posterior has collapsed: no latent is active, so the model ignores z. Try a longer warmup "
-                "or a lower beta; or the columns may be independent",
-                stacklevel=4,
+                "or a lower beta; or the columns may be independent"
             )

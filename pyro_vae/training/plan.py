@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pyro.infer import ELBO
+from pyro.infer import ELBO, TraceEnum_ELBO
 
 from ..backends.compiled import has_compiler
 from ..backends.kernels import has_bf16
@@ -113,6 +113,11 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         objective, draws = type(request.objective).__name__, request.objective.num_particles
     elif tracer.structure.discrete:
         draws = max(draws, 2)  # each is the baseline of the other's gradient
+    if (names := tracer.structure.enumerated) and not isinstance(request.objective, TraceEnum_ELBO):
+        raise ValueError(
+            f"the site {names[0]!r} asks for enumeration, which only Pyro's own ELBO does: pass "
+            "objective=pyro.infer.TraceEnum_ELBO(), or take enumerate out of the site's infer to have it drawn"
+        )
     if request.only and not tracer.structure.uses_prior:
         raise ValueError("only='prior' has nothing to train: this model does not call self.prior")
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:

@@ -1,12 +1,14 @@
-"""Migrations from format 1, whose files open in every release."""
+"""Brings models and runs of earlier formats to the present one. They open in every release."""
 
 import math
 import zlib
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from ..parts.contract import KINDS
+from ..model import Model
+from ..parts.contract import BESIDE_PRIOR, KINDS
 from ..parts.initializing import TRAINED
 from ..runtime import seeded
 from ..training.holdout import HeldOut, TrainingData
@@ -14,8 +16,29 @@ from ..training.holdout import HeldOut, TrainingData
 
 def model(content: dict[str, Any]) -> dict[str, Any]:
     """The metadata of a model's file in today's form."""
-    learned = _learned(content["columns"], content["initialized"])
-    return content | {"constructor": None, "stated_by": None, "learned": learned}
+    if content["format"] < 2:
+        learned = _learned(content["columns"], content["initialized"])
+        content["arguments"]["conditioned"] = BESIDE_PRIOR
+        content = content | {"constructor": None, "stated_by": None, "learned": learned}
+    if content["format"] < 3 and (decoder := content["arguments"]["decoder"]).get("name") == "categorical":
+        # Above 16 levels it was made for amounts, and such a model goes on giving their means.
+        decoder["options"]["ordered"] = decoder["options"]["levels"] > 16
+    return content
+
+
+def checkpoint(state: dict[str, Any], version: int, data: TrainingData) -> dict[str, Any]:
+    """A checkpoint in today's form."""
+    return _checkpoint_of_format_1(state, data) if version < 2 else state
+
+
+def keep_conditioning(model: Model, saved: dict[str, Any], undo: ExitStack) -> None:
+    """Give a model that is to resume a run the unconditioned prior which the default gave that run before format 3."""
+    if model.prior_spec is None or tuple(saved.get("conditioned", BESIDE_PRIOR)) != BESIDE_PRIOR:
+        return
+    for name in ("prior", "config", "prior_spec"):
+        undo.callback(setattr, model, name, getattr(model, name))
+    with seeded(0):
+        model.replace_prior(model.prior_spec, BESIDE_PRIOR)
 
 
 def _learned(columns: dict[str, list[str]], initialized: Any) -> dict[str, Any]:
@@ -29,8 +52,8 @@ def _learned(columns: dict[str, list[str]], initialized: Any) -> dict[str, Any]:
     }
 
 
-def checkpoint(state: dict[str, Any], data: TrainingData) -> dict[str, Any]:
-    """A checkpoint in today's form. It did not list the rows that it set aside, so they are drawn again as it did."""
+def _checkpoint_of_format_1(state: dict[str, Any], data: TrainingData) -> dict[str, Any]:
+    """It did not list the rows that it set aside, so they are drawn again as it did."""
     config = state["config"]
     old, total, val = config["data"], len(data.rows), data.val_count
     stop = total - val - old["rows"]
