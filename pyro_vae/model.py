@@ -23,7 +23,7 @@ from .parts import building, contract, initializing, python_state
 from .parts.config import Config, describe_call
 from .parts.sites import OwnSites, SiteParameters
 from .registry import Spec
-from .runtime import callers_default_device, cpu_by_default, first_tensor, uses_param_store
+from .runtime import cpu_by_default, first_tensor, on_its_device, uses_param_store
 
 #: The methods that state the model.
 STATEMENT = ("model", "guide", "prepare", "run_prior", "run_encoder", "run_decoder")
@@ -34,7 +34,7 @@ def _with_own_sites(method: Callable) -> Callable:
 
     @functools.wraps(method)
     def wrapper(self: "Model", *arguments: Any, **options: Any) -> Any:
-        with OwnSites(self, self.site_parameters, self.schema), callers_default_device(self):
+        with OwnSites(self, self.site_parameters, self.schema), on_its_device(self):
             result = method(self, *arguments, **options)
         if uses_param_store.get():
             self._register_weights()

@@ -63,10 +63,13 @@ def cpu_by_default(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def callers_default_device(model: nn.Module) -> AbstractContextManager[Any]:
-    """A block for code that a user may have written, which may rely on a default device that the model is on."""
-    device = callers_device.get()
-    return device if device != CPU and first_tensor(model).device == device else nullcontext()
+def on_its_device(model: nn.Module) -> AbstractContextManager[Any]:
+    """A block that runs the model. If torch has a default device at all, that is then the model's.
+
+    A user's part may rely on it, and `torch.as_tensor`, which Zuko calls, would move tensors to any other.
+    """
+    anchor = first_tensor(model)
+    return nullcontext() if torch.as_tensor(anchor.new_empty(0)).device == anchor.device else anchor.device
 
 
 def warn(message: str) -> None:

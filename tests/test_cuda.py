@@ -8,7 +8,6 @@ import weakref
 from contextlib import contextmanager
 
 import every_verb
-import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -76,7 +75,7 @@ def test_every_verb_on_every_kind_of_data(kind, default, replays, tmp_path):
             x, y, arguments = every_verb.KINDS[kind]()
         vae = VAE.from_data(x, **arguments)
         assert next(vae.parameters()).device.type == default
-        fit(vae, (x, y), val=0.2, batch_size=8, run_dir=tmp_path, precision="float32")
+        fit(vae, (x, y), val=0.2, batch_size=4, run_dir=tmp_path, precision="float32")
         found, loaded = every_verb.fixed_answers(vae, x, y), VAE.load(tmp_path / "model.safetensors")
         every_verb.ask_everything_else(vae, x, y, tmp_path)
     finally:
@@ -146,10 +145,7 @@ LARGE = {
     "cells": lambda: (cells(1000, 2000), {}),
     "table": lambda: (people(20_000), {}),
     "photographs": lambda: (photos(200, (32, 32)), {}),
-    "digits": lambda: (
-        np.where(np.arange(28) < 2, np.nan, rows(3000, (1, 28, 28))),
-        {"prior": "maf", "encoder": "iaf"},
-    ),
+    "digits": lambda: (every_verb.holed(rows(3000, (1, 28, 28))), {"prior": "maf", "encoder": "iaf"}),
 }
 
 

@@ -32,6 +32,8 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         return open_rows(as_pair(data), schema) if is_pair else Items(schema, data)
     if isinstance(data, tuple) and len(data) == 2 and holds_items(data[0]):
         return Items(schema, [(as_pair(x)[0], y) for x, y in zip(*data, strict=True)])
+    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], list) and data[0] and _shape(data[0][0]):
+        data = as_array(data[0]), data[1]
     if isinstance(data, Dataset):
         source: Any = data
         index = torch.arange(len(source))

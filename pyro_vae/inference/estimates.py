@@ -9,7 +9,7 @@ from torch.distributions import Normal, constraints
 from ..data import Batch
 from ..distributions import support, unwrap
 from ..parts.sites import is_data
-from ..runtime import callers_default_device, first_tensor, seeded
+from ..runtime import first_tensor, on_its_device, seeded
 from .tracer import Tracer
 from .traces import Run, total
 
@@ -81,7 +81,7 @@ def check_rows_apart(tracer: Tracer, batch: Batch) -> None:
     def differ(a: Tensor, b: Tensor) -> bool:
         return not torch.allclose(a, b, max(1e-3, 16 * torch.finfo(a.dtype).eps), 0.01, equal_nan=True)
 
-    with callers_default_device(tracer.model):
+    with on_its_device(tracer.model):
         with seeded(0, device):
             run = tracer.run(batch)
         latents = {name: run.by_row(site, site["value"], event=True)[0] for name, site in run.drawn().items()}

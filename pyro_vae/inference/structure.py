@@ -1,6 +1,7 @@
 """What a trial run on made-up rows tells about a model: its sites, its plates and its size."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,10 +13,10 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..data import Batch
-from ..distributions import SelfCompleting, support, unwrap
+from ..distributions import SelfCompleting, point_estimate, support, unwrap
 from ..model import Model
 from ..parts.sites import is_data
-from ..runtime import callers_default_device, first_tensor, running, seeded
+from ..runtime import first_tensor, on_its_device, running, seeded
 from .footprint import Footprint
 from .latents import Latent
 from .traces import Plates, Run, Site, own_loss, sample_sites, scored_as, trace, with_draws
@@ -84,7 +85,7 @@ def structure_of(model: Model) -> Structure:
     """The model's structure, which is found again only if its modules or attributes have changed."""
     with running(model):
         if model not in _known or _known[model][0] != model.snapshot():
-            with seeded(0, first_tensor(model).device), model.site_parameters.trial(), callers_default_device(model):
+            with seeded(0, first_tensor(model).device), model.site_parameters.trial(), on_its_device(model):
                 structure = _probe(model)
             _known[model] = model.snapshot(), structure
         return _known[model][1]
@@ -124,6 +125,11 @@ def _try(model: Model, rows: int) -> _Trial:
         every = [*guide.values(), *sites.values()]
         depth = max((scored_as(site, True).log_prob(site["value"]).ndim for site in every), default=1)
         has_density = all(_has_density(site) for site in sites.values() if own_loss(site))
+    if not (x.is_cpu or x.is_meta):  # only a GPU's passes are sized by memory
+        with Footprint(rows) as estimating, suppress(NotImplementedError):
+            for site in filter(is_data, sites.values()):
+                point_estimate(site["fn"])
+        footprint.peak = max(footprint.peak, estimating.peak)
     return _Trial(given, guide, sites, depth, has_density, footprint)
 
 

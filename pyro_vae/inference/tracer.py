@@ -19,7 +19,7 @@ from ..data.schema import move
 from ..distributions import bounds, from_normal, point_estimate
 from ..model import Model
 from ..parts.sites import left_out
-from ..runtime import callers_default_device, first_tensor, setting
+from ..runtime import first_tensor, on_its_device, setting
 from .latents import centre
 from .structure import Structure, arguments, structure_of
 from .traces import Run, Site, sample_sites, trace, with_draws
@@ -55,7 +55,7 @@ class Tracer:
         while start < count:
             stop = min(count, start + max(1, most()))
             try:
-                with callers_default_device(self.model), FastProducts():
+                with on_its_device(self.model), FastProducts():
                     piece = compute(slice(start, stop)).cpu()
             except torch.OutOfMemoryError:
                 if self.capacity == 1:

@@ -13,7 +13,7 @@ from ..data import Schema
 from ..distributions import flattened, observed
 from ..limits import MAX_GRID, MAX_LATENT, allowance, integer, sizes
 from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
-from ..runtime import callers_default_device, callers_device, first_tensor, running, seeded
+from ..runtime import callers_device, first_tensor, on_its_device, running, seeded
 from .config import Config
 from .contract import BESIDE_PRIOR, KINDS, Borrowed, call, call_prior, own_loss
 from .initializing import adopt
@@ -102,7 +102,7 @@ def _latent(given: dict[str, nn.Module], shape: tuple[int, ...], contexts: dict[
     for kind, part in given.items():
         x = first_tensor(part).new_zeros(2, *shape)
         y = x.new_zeros(2, contexts[kind]) if contexts[kind] else None
-        with _blaming(kind), running(part), callers_default_device(part), poutine.block():
+        with _blaming(kind), running(part), on_its_device(part), poutine.block():
             if kind != "decoder":
                 found = call_prior(part, y, x.dtype) if kind == "prior" else call(part, x, y, x.dtype)
                 return math.prod(found.event_shape)
@@ -149,7 +149,7 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
         return found
 
     # A part may have sites.
-    with running(model), seeded(0, z.device), callers_default_device(model), poutine.block():
+    with running(model), seeded(0, z.device), on_its_device(model), poutine.block():
         with _blaming("decoder", setting):
             likelihood = expect("decoder", call(decoder, z, ys["decoder"], z.dtype), (rows,), schema.shape)
         x = z.new_ones(rows, *schema.shape)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..data import Batch, Schema
 from ..registry import BuiltIn
-from ..runtime import callers_default_device
+from ..runtime import on_its_device
 from .contract import cast
 from .network import ContextPart
 from .scaling import Scaler
@@ -61,7 +61,7 @@ def initialize(part: nn.Module, sample: Batch, dtype: torch.dtype) -> None:
     if callable(hook) and not isinstance(part, zuko.mixtures.GMM):
         if sample.y is not None and "y" in inspect.signature(hook).parameters:
             hook = partial(hook, y=cast(part, sample.y, dtype))
-        with nullcontext() if isinstance(part, BuiltIn) else callers_default_device(part):
+        with nullcontext() if isinstance(part, BuiltIn) else on_its_device(part):
             hook(cast(part, sample.x, dtype))
     set_rows_seen(part, len(sample.x))
 

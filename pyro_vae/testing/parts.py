@@ -15,7 +15,7 @@ from ..distributions import flattened, support
 from ..distributions.adapter import Adapter
 from ..parts import contract
 from ..registry import Spec
-from ..runtime import CPU, callers_device, cpu_by_default, first_tensor, isolated, seeded, setting
+from ..runtime import CPU, callers_device, cpu_by_default, first_tensor, isolated, on_its_device, seeded, setting
 from ..vae import VAE
 from .density import check_density, require
 
@@ -189,7 +189,8 @@ def _moves(vae: VAE, kind: str, given: Tensor) -> None:
     # With no GPU, the meta device shows a tensor left behind. It cannot run what reads values, which is allowed.
     device = "cuda" if torch.cuda.is_available() else "meta"
     try:
-        _score(copy.deepcopy(vae).to(device), kind, given, value.to(device))
+        with on_its_device(moved := copy.deepcopy(vae).to(device)):
+            _score(moved, kind, given, value.to(device))
     except RuntimeError as error:
         if device == "cuda" or "device" in str(error):
             raise

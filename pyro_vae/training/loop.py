@@ -14,7 +14,7 @@ from ..inference.estimates import active_units, check_supports
 from ..inference.tracer import Tracer
 from ..parts import initializing
 from ..progress import Bar
-from ..runtime import CPU, callers_default_device, running, seeded, uninterrupted, warn
+from ..runtime import CPU, on_its_device, running, seeded, uninterrupted, warn
 from . import learning
 from .history import History
 from .holdout import HeldOut, TrainingData
@@ -142,7 +142,7 @@ class Loop:
                     if callbacks and recorder is not None:  # they may read the files
                         recorder.wait()
                     for callback in callbacks if processes.leads else ():
-                        with callers_default_device(self.model):
+                        with on_its_device(self.model):
                             callback(self.model, history)
                     processes.wait_for_leader()
                     processes.follow(self.model.state_dict().values())

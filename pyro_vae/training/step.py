@@ -15,7 +15,7 @@ from ..backends.kernels import FastProducts
 from ..data import Batch, Selection
 from ..inference.tracer import Tracer
 from ..limits import integer
-from ..runtime import callers_default_device, cpu_by_default, first_tensor, keeps_statistics, mode, running, turn
+from ..runtime import cpu_by_default, first_tensor, keeps_statistics, mode, on_its_device, running, turn
 from .objectives import Objective, PriorObjective, StockObjective
 from .optimizer import AdamW, UserOptimizer
 from .plan import Plan, may_record
@@ -112,7 +112,7 @@ class Trainer(SVI):
             elbo_draws: Give the loss that a `History` reports instead, from this many draws, whatever the objective.
         """
         batch = self._checked(x, y).to(self.buffer.device)
-        with running(self.vae), callers_default_device(self.vae), FastProducts():
+        with running(self.vae), on_its_device(self.vae), FastProducts():
             if elbo_draws is None:
                 return super().evaluate_loss(*batch)
             plain = Objective(self.tracer, self.kl_weight, integer("elbo_draws", elbo_draws))
@@ -205,7 +205,7 @@ class Trainer(SVI):
         tensors = read(*inputs).tensors()
         whole = self.launches_update and self.backend.fuses(len(tensors[0]))
         # One row has no batch statistics, so a batch norm uses its running ones.
-        with mode(self.norms, False) if len(tensors[0]) == 1 else nullcontext(), callers_default_device(self.vae):
+        with mode(self.norms, False) if len(tensors[0]) == 1 else nullcontext(), on_its_device(self.vae):
             self.backend.compute(self._whole_step if whole else self._differentiate, *tensors)
         if self.launches_update and not whole:
             self._update()
