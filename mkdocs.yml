@@ -10,6 +10,7 @@ nav:
       - Labels and missing values: labels.md
       - Choosing and comparing priors: priors.md
       - Writing a prior: parts.md
+      - A kind of data of your own: domains.md
       - A model of your own in Pyro: pyro.md
       - Controlling training: training.md
       - Plots and export: export.md

@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils.data import Dataset, random_split
 
 from pyro_vae import VAE, plot
-from pyro_vae.data.photo_files import read_photo
+from pyro_vae.domains.images import read_photo
 
 
 class Photos(Dataset):

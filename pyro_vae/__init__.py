@@ -5,8 +5,9 @@ from torch.distributions import Distribution as _Distribution
 # Importing Pyro turns torch's validation on for the whole process, and importing Zuko turns it off.
 _validating = _Distribution._validate_args
 
-from . import datasets, export, plot, testing  # noqa: E402
+from . import datasets, domains, export, plot, testing  # noqa: E402
 from .comparison import Comparison, compare  # noqa: E402
+from .data import Domain, register_domain  # noqa: E402
 from .inference.report import Report  # noqa: E402
 from .registry import register_decoder, register_encoder, register_net, register_prior  # noqa: E402
 from .training import History  # noqa: E402
@@ -14,17 +15,20 @@ from .vae import VAE  # noqa: E402
 
 _Distribution.set_default_validate_args(_validating)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "VAE",
     "Comparison",
+    "Domain",
     "History",
     "Report",
     "compare",
     "datasets",
+    "domains",
     "export",
     "plot",
     "register_decoder",
+    "register_domain",
     "register_encoder",
     "register_net",
     "register_prior",

@@ -179,18 +179,18 @@ def _prepare(name: str, variant: Variant, shared: dict[str, Any], train: Any, te
     if isinstance(variant, VAE) or not (isinstance(variant, Mapping) or callable(variant)):
         raise TypeError(f"the variant {name!r} must be a dict of arguments, or a function that makes a new VAE")
     given = shared | dict(variant) if isinstance(variant, Mapping) else shared
-    if unknown := given.keys() - _OF_MODEL - _OF_FIT - {"types"}:
-        raise TypeError(f"the variant {name!r} has {', '.join(sorted(unknown))}, which neither VAE nor fit takes here")
     arguments = {key: value for key, value in given.items() if key in _OF_MODEL}
     options = {key: value for key, value in given.items() if key in _OF_FIT}
-    types = given.get("types")
+    hints = {key: value for key, value in given.items() if key not in {*_OF_MODEL, *_OF_FIT, "domain"}}
+    if hints and not isinstance(variant, Mapping) and hints.keys() != {"types"}:
+        raise TypeError(f"the variant {name!r} is a function, so it cannot take {', '.join(hints)}")
 
     def make() -> VAE:  # a module among the arguments must not carry its training over to the next seed
         return VAE(**copy.deepcopy(arguments)) if isinstance(variant, Mapping) else variant()
 
     try:
         if isinstance(variant, Mapping):
-            arguments = choose(train, types, {"prior": "normal"} | arguments)
+            arguments = choose(train, given.get("domain"), hints, {"prior": "normal"} | arguments)[0]
         Request(**{f.name: options[f.name] for f in fields(Request) if f.name in options})
         with seeded(0):
             tracer = Tracer(make())

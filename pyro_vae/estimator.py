@@ -14,7 +14,7 @@ try:
 except ImportError:
     raise ImportError("VAEEstimator needs one more package: pip install 'scikit-learn>=1.6'") from None
 
-from .data.frames import library_of
+from .domains.tables.frames import library_of
 from .inference import verbs
 from .limits import integer
 from .registry import Spec
@@ -68,7 +68,7 @@ class VAEEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMix
         if hasattr(X, "tocsr") and ((X.data % 1).any() or (X.data < 0).any()):  # as a ColumnTransformer gives them
             given.setdefault("decoder", "table")
         with seeded(self._seed()):
-            vae = VAE.from_data(X, types=self.types, **given)
+            vae = VAE.from_data(X, types=self.types or None, **given)
             vae.fit(X, epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, progress=False)
             self.noise_ = torch.randn(integer("samples", self.samples), vae.latent, dtype=torch.float64).numpy()
         self.vae_, self._n_features_out = vae.cpu().double(), vae.latent
@@ -109,7 +109,7 @@ class VAEEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMix
             check_is_fitted(self)
         if library_of(X):  # it keeps its text and dates
             return validate_data(self, X, reset=reset, skip_check_array=True)
-        has_text = not reset and any(self.vae_.schema.categories)
+        has_text = not reset and any(self.vae_.schema.domain.offers().get("categories", ()))
         dtype = None if has_text else "numeric"
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan", dtype=dtype)
 

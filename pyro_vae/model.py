@@ -11,15 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
-from .data import Schema
+from .data import Domain, Schema
 from .data.labels import Name
-from .data.layout import Layout
 from .data.schema import move
 from .distributions import flattened, to_pyro
 from .distributions.adapter import Adapter
 from .files import is_plain
 from .limits import allowance
-from .parts import building, contract, initializing, python_state
+from .parts import building, contract, past, python_state
 from .parts.config import Config, describe_call
 from .parts.sites import OwnSites, SiteParameters
 from .registry import Spec
@@ -71,32 +70,15 @@ class Model(nn.Module):
         context: int = 0,
         conditioned: Sequence[str] | None = None,
         missing: bool = False,
-        layout: Layout | None = None,
+        layout: Domain | None = None,
     ):
         super().__init__()
-        specs = {
-            "prior": prior,
-            "encoder": encoder,
-            "decoder": decoder,
-            "net": net,
-            "latent": latent,
-            "conditioned": conditioned,
-        }
-        settings = {"shape": shape, "classes": classes, "context": context, "missing": missing, "layout": layout}
-        # `load` hands these past a subclass's `__init__`, which need not take them.
-        saved = vars(self).pop("_saved_arguments", {})
-        self.schema = Schema.checked(**{key: saved.get(key, value) for key, value in settings.items()}, new=not saved)
-        built, config = building.build({key: saved.get(key, value) for key, value in specs.items()}, self.schema)
-        self.config = replace(config, constructor=vars(self).pop("_constructor", None))
-        self.prior, self.encoder, self.decoder = built["prior"], built["encoder"], built["decoder"]
-        self.site_parameters = SiteParameters()
-        self.shape, self.latent = self.schema.shape, self.config.latent
-        self.classes, self.context, self.missing = self.schema.classes, self.schema.context, self.schema.missing
-        self.untrained_rows: dict[str, int] = {}  #: by each data set's identity: how many rows every fit held out
-        #: The prior as it was given, if only the default conditions it. A resumed run may have had it otherwise.
-        self.prior_spec = prior if conditioned is None and "prior" in config.conditioned else None
-        self._name = _unique_name()
-        self._weights_seen: set[float] = set()
+        building.refuse_channels_last(shape)
+        specs = {"prior": prior, "encoder": encoder, "decoder": decoder, "net": net}
+        self.assemble(
+            specs | {"latent": latent, "conditioned": conditioned},
+            Schema.checked(shape, classes, context, missing, layout),
+        )
 
     @_with_own_sites
     def model(self, x: Tensor | None = None, y: Tensor | None = None, *, n: int = 1) -> Tensor:
@@ -171,37 +153,47 @@ class Model(nn.Module):
         """The prior, the encoder and the decoder, by name."""
         return {"prior": self.prior, "encoder": self.encoder, "decoder": self.decoder}
 
+    @property
+    def needs_float64(self) -> bool:
+        """Whether some column, such as a timestamp, would lose its variation in float32."""
+        return any(getattr(module, "needs_float64", False) for child in self.children() for module in child.modules())
+
+    def assemble(self, specs: dict[str, Any], schema: Schema) -> None:
+        """Build new parts, from the arguments of `VAE` that are not in the schema."""
+        parts, self.config = building.build(specs, schema)
+        self.schema, self.prior, self.encoder, self.decoder = schema, parts["prior"], parts["encoder"], parts["decoder"]
+        self.site_parameters = SiteParameters()
+        self.shape, self.latent = schema.shape, self.config.latent
+        self.classes, self.context, self.missing = schema.classes, schema.context, schema.missing
+        self.untrained_rows: dict[str, int] = {}  #: by each data set's identity: how many rows every fit held out
+        #: The prior as it was given, if only the default conditions it. A resumed run may have had it otherwise.
+        self.prior_spec = (
+            specs["prior"] if specs["conditioned"] is None and "prior" in self.config.conditioned else None
+        )
+        self._name = _unique_name()
+
     def replace_prior(self, prior: Spec, conditioned: tuple[str, ...]) -> None:
         """Put a fresh prior in the place of the present one."""
         with allowance():
             module, described = building.build_prior(
                 prior, self.latent, self.config.grid, self.schema, conditioned, self.encoder
             )
-        self.prior = initializing.adopt(module.to(first_tensor(self)).train(self.training))
+        self.prior = module.to(first_tensor(self)).train(self.training)
+        past.past_of(self.prior)  # from now on its state dict tells it
         self.config, self.prior_spec = replace(self.config, prior=described, conditioned=conditioned), None
         building.check(self.parts, self.config, self.schema)
 
     def snapshot(self) -> list[Any]:
         """A value that changes with anything but the weights that could change what the model computes."""
-        return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows", "_weights_seen"))
+        return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows"))
 
     def _register_weights(self) -> None:
         # The store keeps the first tensor that it sees under a name, so each instance needs its own names.
-        weights = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        for name, weight in weights.items():
-            pyro.param(f"{self._name}.{name}", weight)
-        schema, parts = self.schema, self.parts.values()
-        outdates = (
-            schema.unseen_labels or schema.empty_cells or min(map(initializing.rows_seen, parts)) <= initializing.TRIAL
-        )
-        if outdates and not (first_tensor(self).is_meta or torch.jit.is_tracing()):
-            # Weights that keep changing between these calls are being trained, on rows that the VAE knows nothing
-            # of, and on scales that `fit` must then leave alone.
-            self._weights_seen.add(float(sum(weight.detach().flatten()[-1:].sum() for weight in weights.values())))
-            if len(self._weights_seen) > 3:
-                self.schema, self._weights_seen = replace(schema, unseen_labels=(), empty_cells=()), set()
-                for part in parts:
-                    initializing.set_rows_seen(part, initializing.TRAINED)
+        for name, weight in self.named_parameters():
+            if weight.requires_grad:
+                pyro.param(f"{self._name}.{name}", weight)
+        for part in () if torch.jit.is_tracing() else self.parts.values():
+            past.lend(part)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in STATEMENT:
@@ -222,9 +214,9 @@ def _remembering_arguments(constructor: Callable) -> Callable:
 
     @functools.wraps(constructor)
     def wrapper(self: Model, *arguments: Any, **options: Any) -> None:
-        if "_constructor" not in vars(self):
-            vars(self)["_constructor"] = describe_call(constructor, self, *arguments, **options)
+        call = describe_call(constructor, self, *arguments, **options)
         constructor(self, *arguments, **options)
+        self.config = replace(self.config, constructor=call)  # the outermost is the last to end
 
     return wrapper
 

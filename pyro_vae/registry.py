@@ -7,22 +7,11 @@ from typing import Any, TypeAlias, TypeVar
 from torch import nn
 
 from .files import is_plain, pack
+from .runtime import is_ours
 
 Factory: TypeAlias = Callable[..., nn.Module]
 Spec: TypeAlias = str | tuple[str | Factory, Mapping[str, Any]] | Factory | nn.Module
 F = TypeVar("F", bound=Factory)
-
-
-class BuiltIn(nn.Module):
-    """Base of the library's own modules.
-
-    A subclass may add control flow or Python state, so `capturable = True` is not inherited: each class says it.
-    """
-
-    capturable = False
-
-    def __init_subclass__(cls) -> None:
-        cls.capturable = vars(cls).get("capturable", False)
 
 
 class Registry(dict[str, Factory]):
@@ -32,15 +21,25 @@ class Registry(dict[str, Factory]):
         kind: The argument of `VAE` that takes these names.
         positional: How many arguments every factory of this kind is called with.
         offered: The keywords that a factory gets too, if its signature names them.
+        occasional: Those that it gets only in a model that has them. Otherwise its own defaults hold.
     """
 
-    def __init__(self, kind: str, positional: int, offered: tuple[str, ...] = ()):
-        self.kind, self.positional, self.offered = kind, positional, offered
+    def __init__(self, kind: str, positional: int, offered: tuple[str, ...], occasional: tuple[str, ...]):
+        self.kind, self.positional, self.offered, self.occasional = kind, positional, offered, occasional
         self.built_in: dict[str, Factory] = {}
 
-    def mark_built_in(self) -> None:
-        """Protect the names that have been registered so far."""
-        self.built_in = dict(self)
+    def catalogue(self) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+        """A module's `__getattr__` and `__dir__`, which find each built-in class of this kind, wherever it is."""
+
+        def classes() -> dict[str, Factory]:
+            return {factory.__name__: factory for factory in self.built_in.values()}
+
+        def find(name: str) -> Any:
+            if name != "__all__" and name not in classes():
+                raise AttributeError(f"there is no built-in {self.kind} {name!r}")
+            return classes().get(name) or sorted(classes())
+
+        return find, lambda: sorted(classes())
 
     def register(self, name: str) -> Callable[[F], F]:
         """Return a decorator that adds a class or function under `name`.
@@ -54,6 +53,8 @@ class Registry(dict[str, Factory]):
             raise ValueError(f"{name!r} is a built-in {self.kind}: choose another name")
 
         def add(factory: F) -> F:
+            if is_ours(factory) and factory not in self.values():
+                self.built_in[name] = factory
             self[name] = factory
             return factory
 
@@ -63,19 +64,15 @@ class Registry(dict[str, Factory]):
 class Recipe:
     """A part as the user gave it, with every option resolved. Calling it builds the part.
 
-    The keywords that are `withheld` are not offered, so a factory's own defaults hold for them. A `grid` is offered
-    only if there is one.
+    Args:
+        registry: That of its kind.
+        spec: What the user gave.
+        shape: That of a row.
+        extras: The registry's occasional keywords that this model has, and any that its domain offers.
     """
 
-    def __init__(
-        self,
-        registry: Registry,
-        spec: Any,
-        shape: tuple[int, ...],
-        withheld: tuple[str, ...] = (),
-        grid: tuple[int, ...] = (),
-    ):
-        self.kind, self.grid = registry.kind, grid
+    def __init__(self, registry: Registry, spec: Any, shape: tuple[int, ...], extras: Mapping[str, Any]):
+        self.kind, self.extras = registry.kind, extras
         pair = isinstance(spec, (tuple, list)) and len(spec) == 2 and isinstance(spec[1], Mapping)
         source, given = spec if pair else (spec, {})
         self.name = source if isinstance(source, str) else None
@@ -90,12 +87,10 @@ class Recipe:
         self.wants: list[str] = []
         self.options: dict[str, Any] = {}
         if not isinstance(source, nn.Module):
-            self._resolve(registry, given, shape, withheld if grid else (*withheld, "grid"))
+            self._resolve(registry, given, shape)
 
-    def _resolve(
-        self, registry: Registry, given: Mapping[str, Any], shape: tuple[int, ...], withheld: tuple[str, ...]
-    ) -> None:
-        offered = set(registry.offered) - set(withheld)
+    def _resolve(self, registry: Registry, given: Mapping[str, Any], shape: tuple[int, ...]) -> None:
+        offered, withheld = {*registry.offered, *self.extras}, set(registry.occasional) - self.extras.keys()
         parameters = list(inspect.signature(self.source).parameters.values())
         named = [
             parameter
@@ -112,18 +107,23 @@ class Recipe:
                     f"its options are {', '.join(name for name in known if name not in withheld) or 'none'}"
                 )
         suit: Any = getattr(self.source, "defaults", lambda _: {})
-        suited = suit(shape, self.grid) if "grid" in inspect.signature(suit).parameters else suit(shape)
+        extras = {"grid": (), **self.extras}
+        suited = suit(shape, **{key: extras[key] for key in inspect.signature(suit).parameters.keys() & extras})
         defaults = {option: value for option, value in known.items() if is_plain(value) and option not in withheld}
         self.options = {**defaults, **suited, **given}
 
     def __call__(self, *arguments: Any, **offers: Any) -> nn.Module:
         if isinstance(self.source, nn.Module):
             return self.source
-        offers["grid"] = self.grid
+        offers |= self.extras
         part = self.source(*arguments, **{name: offers[name] for name in self.wants}, **self.options)
         if not isinstance(part, nn.Module):
             raise TypeError(f"{self.kind} {self.label!r} gave a {type(part).__name__}, not an nn.Module")
         return part
+
+    def takes(self, keyword: str) -> bool:
+        """Whether it is a factory whose signature names the keyword."""
+        return not isinstance(self.source, nn.Module) and keyword in inspect.signature(self.source).parameters
 
     @property
     def label(self) -> str:
@@ -136,10 +136,19 @@ class Recipe:
         return {"given": self.label}
 
 
-PRIORS = Registry("prior", 1, ("shape", "encoder", "context", "grid"))
-ENCODERS = Registry("encoder", 2, ("net", "context", "missing", "categories", "proportions", "grid"))
-DECODERS = Registry("decoder", 2, ("net", "context", "missing", "categories", "grid"))
-NETS = Registry("net", 2, ("grid",))
+def name_of(spec: Any) -> Any:
+    """A part as a user gave it, without any options."""
+    return spec[0] if isinstance(spec, (tuple, list)) else spec
+
+
+def options_of(spec: Any) -> dict[str, Any]:
+    return dict(spec[1]) if isinstance(spec, (tuple, list)) else {}
+
+
+PRIORS = Registry("prior", 1, ("shape", "encoder"), ("context", "grid"))
+ENCODERS = Registry("encoder", 2, ("net", "context", "missing"), ("categories", "proportions", "grid"))
+DECODERS = Registry("decoder", 2, ("net", "context", "missing"), ("categories", "grid"))
+NETS = Registry("net", 2, (), ("grid",))
 
 register_prior = PRIORS.register
 register_encoder = ENCODERS.register

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 CPU = torch.device("cpu")
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 #: What the caller gave to `torch.set_default_device`, while `cpu_by_default` has put that aside.
 callers_device: ContextVar[torch.device] = ContextVar("callers_device", default=CPU)
@@ -29,7 +30,8 @@ callers_device: ContextVar[torch.device] = ContextVar("callers_device", default=
 #: Whether the built-in networks compute in bf16. Only a training step may be that coarse.
 uses_bf16: ContextVar[bool] = ContextVar("uses_bf16", default=False)
 
-#: Whether they drop units. Train mode cannot decide it: a module starts in that, and NUTS needs a fixed density.
+#: Whether those in train mode drop units. The mode alone cannot tell: a module starts in it, and NUTS needs a fixed
+#: density.
 uses_dropout: ContextVar[bool] = ContextVar("uses_dropout", default=False)
 
 #: Whether `model` and `guide` put their weights into Pyro's parameter store. Stock SVI finds them there. The verbs
@@ -70,6 +72,11 @@ def on_its_device(model: nn.Module) -> AbstractContextManager[Any]:
     """
     anchor = first_tensor(model)
     return nullcontext() if torch.as_tensor(anchor.new_empty(0)).device == anchor.device else anchor.device
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether this library defines the class or function, or the object's class. A user's subclass is not ours."""
+    return str(getattr(thing, "__module__", "")).startswith("pyro_vae.")
 
 
 def warn(message: str) -> None:
@@ -144,17 +151,21 @@ def exact_convolutions() -> Iterator[None]:
 
 
 @contextmanager
-def running(module: nn.Module, *, training: bool = False, bf16: bool = False) -> Iterator[None]:
-    """The setting in which every verb runs, whatever the caller's gradient mode or autocast."""
+def running(module: nn.Module, *, training: bool | None = False, bf16: bool = False) -> Iterator[None]:
+    """The setting in which every verb runs, whatever the caller's gradient mode or autocast.
+
+    With `training=None`, gradients and each module's mode stay as the caller has set them.
+    """
     device = first_tensor(module).device.type
     # glibc hands back to the system, and then faults in again, any block larger than the largest that it
     # has seen freed, up to 32 MB. Freeing one such block, never touched, saves a fifth of a step's time.
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device=CPU)
     with ExitStack() as stack:
         stack.enter_context(isolated())
-        stack.enter_context(mode(module, training))
-        stack.enter_context(torch.set_grad_enabled(training))
-        for variable, value in ((uses_bf16, bf16), (uses_dropout, training), (uses_param_store, False)):
+        if training is not None:
+            stack.enter_context(mode(module, training))
+            stack.enter_context(torch.set_grad_enabled(training))
+        for variable, value in ((uses_bf16, bf16), (uses_dropout, training is not False), (uses_param_store, False)):
             stack.enter_context(setting(variable, value))
         if torch.amp.is_autocast_available(device):
             stack.enter_context(torch.autocast(device, enabled=False))

@@ -1,7 +1,9 @@
 """The front door: the model, and what is done with it."""
 
 import copy
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -20,9 +22,12 @@ from .limits import integer
 from .model import Model
 from .registry import Spec
 from .runs import saving
-from .runs.recorder import RunFolder
+from .runs.recorder import recorded
 from .runtime import cpu_by_default, turn
-from .training import History, Request, Trainer, launch, learning
+from .training import History, Request, Trainer, learning
+from .training.launch import Launch
+from .training.losses import Penalty
+from .training.plain import mean_loss
 from .training.request import Curve
 
 
@@ -47,7 +52,7 @@ class VAE(Model):
         conditioned: Which of `"prior"`, `"encoder"` and `"decoder"` see `y`. By default all, but for a prior that
             is `normal` or takes no context, and under the decoder `counts`.
         missing: Leave NaN cells out of the likelihood.
-        layout: How the rows are held, such as the kinds of a table's columns. `from_data` finds it.
+        layout: How the rows are held, such as the kinds of a table's columns: a `Domain` that `from_data` finds.
 
     Example:
         ```python
@@ -61,15 +66,22 @@ class VAE(Model):
 
     @classmethod
     @cpu_by_default
-    def from_data(cls, data: Any, *, types: Mapping[Hashable, str] | None = None, **arguments: Any) -> Self:
+    def from_data(cls, data: Any, *, domain: str | None = None, **arguments: Any) -> Self:
         """An untrained model that suits the data. `vae.schema` shows what was found, and `print(vae)` what was chosen.
 
         Args:
             data: The training rows, in any container.
-            types: For single columns of a table: `real`, `integer`, `category`, `datetime` or `ignore`.
+            domain: Their kind, where the data does not tell: `array`, `table`, `images`, `counts` or one of yours.
             arguments: Any of `VAE`, which override the choice. The model takes a `y` only with `classes` or `context`.
+                Other keywords go to the domain, such as a table's `types`: for single columns, `real`, `integer`,
+                `category`, `datetime` or `ignore`.
         """
-        return cls(**choose(data, types, arguments))
+        ours = {*inspect.signature(Model).parameters, *inspect.signature(cls).parameters}
+        given = {key: value for key, value in arguments.items() if key in ours}
+        chosen, rows = choose(data, domain, {key: arguments[key] for key in arguments.keys() - ours}, given)
+        vae = cls(**chosen)
+        learning.set_provisional_scales(vae, data, rows)
+        return vae
 
     @cached_property
     def history(self) -> History:
@@ -89,6 +101,7 @@ class VAE(Model):
         objective: Any = "elbo",
         beta: float | Curve = 1.0,
         free_bits: float = 0.0,
+        penalty: Penalty | None = None,
         warmup: float | None = None,
         patience: int | None = None,
         only: str | None = None,
@@ -114,7 +127,8 @@ class VAE(Model):
             objective: `"elbo"`, `("iwae", {"samples": k})` or a Pyro ELBO instance.
             beta: The weight of the KL term, or such a function. Reported losses stay unweighted.
             free_bits: The nats of KL that each latent may use at no cost (Kingma and others, 2016).
-            warmup: The number of epochs over which that weight rises from zero.
+            penalty: `f(vae, x, z)` gives one number for a batch, which is added to its mean loss and reported apart.
+            warmup: The number of epochs over which the KL term's weight rises from zero.
             patience: Stop after this many epochs with no better loss on `val`, and keep the best weights.
             only: `"prior"` trains just the prior, from posteriors computed once.
             device: Where to train, and leave the model. By default CUDA, if there is one.
@@ -127,13 +141,27 @@ class VAE(Model):
             progress: Show a progress bar.
         """
         request = Request(
-            epochs, batch_size, lr, optimizer, objective, beta, warmup, patience, only, precision, free_bits, compile
+            epochs,
+            batch_size,
+            lr,
+            optimizer,
+            objective,
+            beta,
+            warmup,
+            patience,
+            only,
+            precision,
+            free_bits,
+            compile,
+            penalty,
         )
         if resume and run_dir is None:
             raise ValueError("resume=True needs the run_dir to resume")
-        folder = None if run_dir is None else RunFolder(run_dir, resume)
-        with launch.launch(self, data, val, request, device, callbacks, progress, folder) as (self.history, run):
-            run()
+        launch = Launch(self, data, val, request, device, callbacks)
+        with nullcontext(launch.loop().start()) if run_dir is None else recorded(launch, run_dir, resume) as loop:
+            self.history = loop.history
+            loop.run(launch.began, launch.callbacks, progress)
+        loop.review()
         return self.history
 
     @cpu_by_default
@@ -148,6 +176,7 @@ class VAE(Model):
         objective: Any = "elbo",
         beta: float | Curve = 1.0,
         free_bits: float = 0.0,
+        penalty: Penalty | None = None,
         warmup: float = 0.0,
         device: str | torch.device | None = None,
         precision: str = "auto",
@@ -169,16 +198,32 @@ class VAE(Model):
             precision=precision,
             free_bits=free_bits,
             compile=compile,
+            penalty=penalty,
             own_loop=True,
         )
-        return launch.make_trainer(self, data, request, device)
+        return Launch(self, data, None, request, device).loop().start().trainer
+
+    @cpu_by_default
+    def loss(self, x: Any, y: Any = None) -> Tensor:
+        """The mean training loss of a batch, with gradients: what `fit` minimises once its warm-up is over.
+
+        With it any torch optimizer, or Lightning, trains the model. Dropout and the encoder's and the decoder's own
+        losses apply in train mode. A model that has no scales yet takes them from its first such batch.
+
+        Args:
+            x: The rows, as `vae.schema.to_tensor` gives them.
+            y: Their labels or contexts, for a conditional model.
+        """
+        return mean_loss(self, x, y)
 
     @cpu_by_default
     def initialize(self, data: Any) -> Self:
         """Set the parts' scales and starting values from training rows. A new model's first `fit` does."""
         rows = Tracer(self).open(data).check()
         with turn:
-            learning.initialize(self, rows, learning.draw_sample(rows), self.parts)
+            sample = learning.draw_sample(rows)
+            learning.initialize(self, rows, sample, self.parts)
+            learning.create_site_parameters(Tracer(self), sample)
         return self
 
     @cpu_by_default
@@ -198,7 +243,7 @@ class VAE(Model):
         It is the same at every call, and comparable between rows whatever their holes, units or totals.
         """
         scores = verbs.anomaly(self, data, cells)
-        return self.schema.restore_cells(scores, data) if cells else scores
+        return self.schema.restore(scores, data, self.schema.domain.restore_cells) if cells else scores
 
     @cpu_by_default
     def embed(self, data: Any) -> Tensor:
@@ -255,13 +300,14 @@ class VAE(Model):
             samples: The posterior draws that are weighed for each row. The `table` decoder needs none.
             draws: Return a list of this many copies instead, whose holes are drawn from the posterior.
         """
-        copies = [self.schema.restore(x, data, filled=True) for x in verbs.impute(self, data, samples, draws).unbind(1)]
+        filled = verbs.impute(self, data, samples, draws)
+        copies = [self.schema.restore(x, data, self.schema.domain.fill) for x in filled.unbind(1)]
         return copies[0] if draws is None else copies
 
     @cpu_by_default
     def with_prior(self, prior: Spec) -> Self:
         """A copy with a fresh prior, which `fit(data, only="prior")` then trains."""
-        if not structure_of(self).uses_prior:
+        if "prior" not in structure_of(self).used:
             raise ValueError(f"{type(self).__name__}.model does not call self.prior, so another would change nothing")
         with turn:
             twin = copy.deepcopy(self)

@@ -27,13 +27,15 @@ for name, call in RUNS.items():
     torch.manual_seed(0)
     vae, data, options = call()
     history = vae.fit(data, progress=False, **options)
+    ending = {"train_loss": history.train_loss, "val_loss": history.val_loss}
+    if not isinstance(data, torch.utils.data.DataLoader) and "epochs" in options:  # a long run drifts
+        ending["embedding"] = vae.embed(data)[:3].tolist()
     torch.manual_seed(0)
     vae, data, options = call()
     with tempfile.TemporaryDirectory() as folder:
         with suppress(KeyboardInterrupt):
             vae.fit(data, run_dir=Path(folder, name), callbacks=stop_at(len(history) // 2), progress=False, **options)
         shutil.copytree(Path(folder, name), kept, ignore=shutil.ignore_patterns("*.png", ".lock"))
-    ending = {"train_loss": history.train_loss, "val_loss": history.val_loss}
     kept.with_suffix(".json").write_text(json.dumps(ending) + "\n")
     if not isinstance(data, torch.utils.data.DataLoader):
         outputs = run_outputs(VAE.load(kept / "model.safetensors"), data)

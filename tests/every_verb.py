@@ -43,10 +43,10 @@ KINDS = {
 }
 
 
-def trained(kind, **options):
+def trained(kind):
     x, y, arguments = KINDS[kind]()
     vae = VAE.from_data(x, **arguments)
-    fit(vae, (x, y), val=0.2, **options)
+    fit(vae, (x, y), val=0.2)
     return vae, x, y
 
 
@@ -76,6 +76,8 @@ def ask_everything_else(vae, x, y, folder):
         assert (np.array(drawn[column] if vae.columns else drawn.flatten(1)[:, column].numpy()) == value).all()
     other = vae.with_prior(("flow_matching", SMALL["flow_matching"]))
     assert math.isfinite(fit(other, data, only="prior").train_loss[-1]) and len(other.generate(2, one)) == 2
+    assert vae.loss(vae.schema.to_tensor(x), y).isfinite()
+    assert math.isfinite(fit(vae, data, penalty=lambda vae, x, z: z.var()).penalty[-1])
     assert math.isfinite(repeatably(vae.trainer, data).step(x, y))
     for draw in (plot.reconstructions, plot.latent, plot.marginals):
         assert draw(vae, data).encode()

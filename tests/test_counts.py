@@ -15,7 +15,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch.testing import assert_close
 
 from pyro_vae import VAE
-from pyro_vae.distributions.counts import CountRows, Totals
+from pyro_vae.domains.counts.distribution import CountRows, Totals
 
 BATCHES = ["ctrl", "stim"]
 
@@ -119,8 +119,8 @@ def test_reconstruct_refuses_a_y_that_would_change_nothing():
     x = torch.ones(3, 6)
     with pytest.raises(ValueError, match="not conditional"):
         tiny().reconstruct(x, y=1)
-    with pytest.raises(ValueError, match="the decoder does not see it"):
-        tiny(classes=2, conditioned=("prior", "encoder")).reconstruct((x, torch.zeros(3)), y=1)
+    with pytest.raises(ValueError, match="only the encoder sees it"):
+        tiny(classes=2, conditioned="encoder").reconstruct((x, torch.zeros(3)), y=1)
 
 
 def test_anomaly_finds_swapped_genes_and_does_not_follow_depth(trained):

@@ -42,7 +42,7 @@ def test_onnx_runtime_agrees(part, parts, tmp_path):
             z = value = torch.randn(count, 2)
             if parts.get("prior") in ("maf", "nsf", "flow_matching"):
                 z = vae.prior().transform.inv(value)
-            expected = vae.decoder(z, *y.values()).mean
+            expected = getattr(vae.decoder(z, *y.values()), "mode" if parts.get("decoder") == "categorical" else "mean")
         assert_close(run(path, input=value, **y), expected, atol=1e-4, rtol=1e-5)
 
 

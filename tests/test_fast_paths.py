@@ -216,20 +216,6 @@ def test_branches_wait_for_just_the_operations_that_they_depend_on(monkeypatch):
     assert_close(out, x[2:].cos() - x[2:].sin() + x[:2].sin().exp())
 
 
-def test_bernoulli_kernel():
-    logits = torch.tensor([-1e4, -90, -20, -1, 0, 1e-3, 6, 20, 90, 1e4]).repeat(2, 1).requires_grad_()
-    x = torch.tensor([[0.0], [1.0]]).expand(2, 10)
-    ours = kernels.BernoulliLogProb.apply(logits, x)
-    exact = -F.binary_cross_entropy_with_logits(logits.double(), x.double(), reduction="none")
-    assert_close(ours, exact.float(), atol=2e-7, rtol=1e-6)
-    assert_close(*(torch.autograd.grad(value.sum(), logits) for value in (ours, exact)))
-    point = (torch.randn(3).double().requires_grad_(), torch.rand(3).double().requires_grad_())
-    assert torch.autograd.gradcheck(
-        kernels.BernoulliLogProb.apply, point, check_forward_ad=True, check_batched_grad=True
-    )
-    assert torch.autograd.gradgradcheck(kernels.BernoulliLogProb.apply, point)
-
-
 @torch.no_grad()
 def test_fast_products_on_any_layout(onednn):
     x, weight, bias = torch.randn(2, 300, 256), torch.randn(256, 256), torch.randn(512)[::2]

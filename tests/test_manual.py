@@ -55,6 +55,7 @@ def test_shell_blocks(block, tmp_path):
         (["train_mnist.py", "--recipe=manifold", "--run-dir=runs"], ["explorer.html", "decoder.onnx", "manifold"]),
         (["train_mnist.py", "--prior=vamp", "--encoder=iaf", "--latent=3", "--epochs=1"], ["mnist/loss.png"]),
         (["hierarchy.py"], ["hierarchy/samples.png"]),
+        (["domain.py"], ["domain/tags.png", "domain/reconstructions.png"]),
         (["sphere.py"], ["sphere/walk.png"]),
         (["custom_prior.py"], ["student/latent.png"]),
         (

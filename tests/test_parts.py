@@ -26,7 +26,7 @@ def exercise(vae, x, path, y=None):
         z = q((200,))
         p = vae.run_decoder(z, y_in)
         cells = p.base_dist.log_prob(x.nan_to_num()) * ~x.isnan() if vae.missing else p.log_prob(x)[..., None]
-        draws = cells.flatten(2).sum(2) + vae.prior().log_prob(z) - q.log_prob(z)
+        draws = cells.flatten(2).sum(2) + vae.run_prior(y_in).log_prob(z) - q.log_prob(z)
     error = (draws.var(0).mean() / len(x) / 100).sqrt()
     assert report.elbo == pytest.approx(draws.mean().item(), abs=6 * error.item())
     first = None if y is None else y[0]

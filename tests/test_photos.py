@@ -20,7 +20,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.transforms import ToTensor
 
-from pyro_vae import VAE, export, plot, testing
+from pyro_vae import VAE, export, plot, priors, testing
+from pyro_vae.data import Schema, open_rows
+from pyro_vae.domains.images import ImageDomain
 from pyro_vae.inference.tracer import Tracer
 from pyro_vae.registry import ENCODERS, NETS, PRIORS
 
@@ -325,10 +327,11 @@ def test_images_from_minus_one_to_one_get_the_right_cure(white):
         VAE.from_data(photos() / (255 // white), **LIGHT).embed(photos() / 127.5 - 1)
 
 
-@pytest.mark.parametrize("size", [(1024, 1024), (1200, 1600)])
-def test_large_images_get_a_grid_within_the_limit(size):
-    vae = VAE.from_data(photos(2, size))
-    assert vae.embed(photos(1, size)).shape == (1, vae.latent)
+def test_large_images_get_a_grid_within_the_limit():
+    for size in [(1024, 1024), (1200, 1600), (300, 4000)]:
+        layout = ImageDomain((*size, 3), channels_last=True)
+        latent = layout.defaults(open_rows(photos(1, size), Schema((3, *size), layout=layout)), {})["latent"]
+        assert 2**14 < math.prod(latent) <= 2**16 and priors.Pyramid(math.prod(latent), 2, grid=latent).levels
 
 
 @pytest.mark.parametrize(

@@ -195,7 +195,7 @@ def test_compare_resumes(tmp_path):
     ("last", "options", "message"),
     [
         ({"prior": "mfa"}, {}, "unknown prior"),
-        ({"priors": "maf"}, {}, "neither VAE nor fit"),
+        ({"priors": "maf"}, {}, "priors, which neither VAE nor"),
         ({"lr": -1}, {}, "lr must be"),
         ({"classes": 2}, {}, "y is missing"),
         ("maf", {}, "dict of arguments"),

@@ -306,6 +306,11 @@ def test_stopped_runs_of_earlier_releases_resume(kept, tmp_path):
     vae, data, options = call()
     history = vae.fit(data, run_dir=folder, resume=True, progress=False, **options)
     assert history.run_dir == folder and same_weights(VAE.load(folder / "model.safetensors"), vae)
+    if "embedding" in ending:
+        torch.testing.assert_close(vae.embed(data)[:3], torch.tensor(ending.pop("embedding")), atol=0.01, rtol=0.01)
+    if vae.config.decoder["name"] == "table" and kept.parents[1].name == "format-2":
+        ending["train_loss"] = ending["train_loss"][:stopped]  # that format counted the decoder's own loss in it
+        history.train_loss = history.train_loss[:stopped]
     for name, losses in ending.items():  # another processor rounds otherwise, and the runs then drift apart
         assert getattr(history, name)[: stopped + 4] == pytest.approx(losses[: stopped + 4], abs=1e-3, nan_ok=True)
     assert min(history.val_loss) == pytest.approx(min(ending["val_loss"]), abs=0.1, nan_ok=True)

@@ -58,13 +58,31 @@ def test_later_fits_keep_the_scales(tmp_path):
     assert center(vae.initialize(X + 300)) == pytest.approx(first + 300)
 
 
-def test_weights_that_stock_svi_trained_keep_their_scales():
-    vae, x = tiny(decoder="gaussian"), 3 + rows(decoder="gaussian")
+@pytest.mark.parametrize("steps", [1, 3, 5, 12])
+@pytest.mark.parametrize(("offset", "expected"), [(3, 0), (1000, 1000)], ids=["suited", "far"])
+def test_weights_that_stock_svi_trained_keep_their_scales_if_the_rows_suit_those(offset, expected, steps):
+    vae, x = tiny(decoder="gaussian"), offset + rows(decoder="gaussian")
     svi = pyro.infer.SVI(vae.model, vae.guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
-    for _ in range(5):
+    for _ in range(steps):
         svi.step(x)
     fit(vae, x)
-    assert center(vae) == 0
+    assert center(vae) == pytest.approx(expected, rel=0.01)
+
+
+def test_calling_the_model_never_changes_the_schema():
+    vae, y = tiny(classes=3), torch.arange(40) % 3
+    fit(vae, (rows(), y % 2))
+    schema, svi = vae.schema, pyro.infer.SVI(vae.model, vae.guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
+    for _ in range(8):
+        svi.step(rows(), y)
+    assert vae.schema is schema and schema.unseen_labels == (2,)
+
+
+def test_fit_replaces_the_scales_that_from_data_set():
+    vae = VAE.from_data(X, decoder="gaussian")
+    assert center(vae) == pytest.approx(1000, abs=20)
+    fit(vae, X + 5000)
+    assert center(vae) == pytest.approx(6000, abs=20)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+import zuko
 from helpers import ROOT, Student, captured_and_plain, fit, repeatably, rows, same_weights, shake, stop_at, tiny
 from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO, config_enumerate
+from sample_data import people
 from torch import nn
 from torch.distributions import MultivariateNormal, constraints
 from torch.testing import assert_close
@@ -421,7 +423,7 @@ def test_export_takes_just_the_parts_that_a_subclass_leaves_alone(tmp_path):
         export.onnx(vae, tmp_path / "generator", "generator")
 
 
-@pytest.mark.parametrize("features", [11, 13])
+@pytest.mark.parametrize("features", [3, 5, 13])
 def test_a_plate_of_features_is_never_taken_for_the_rows(features):
     weights = torch.randn(features)
 
@@ -491,3 +493,31 @@ def test_enumeration_is_never_ignored_in_silence():
     with pytest.warns(UserWarning, match="'cluster' asks for enumeration") as caught:
         vae.log_prob(x)
     assert caught[0].filename == __file__
+
+
+def test_a_constructor_sees_in_load_what_it_saw_at_first(tmp_path):
+    calls = []
+
+    class Open(VAE):
+        def __init__(self, *parts, size=3, **options):
+            calls.append((size, options))
+            super().__init__(*parts, **options)
+            self.head = nn.Linear(self.latent, size)
+
+    vae = Open(zuko.flows.MAF(3), size=4, shape=6)
+    assert same_weights(Open.load(vae.save(tmp_path / "model"), prior=zuko.flows.MAF(3)), vae)
+    assert calls[:2] == [(4, {"shape": 6})] * 2 and calls[-1] == (4, {"shape": 6, "latent": 3})
+    vae = Open.from_data(people(50), size=2).with_prior("maf")
+    loaded = Open.load(vae.save(tmp_path / "table"))
+    assert same_weights(loaded, vae) and loaded.config == vae.config and loaded.schema == vae.schema
+    assert calls[-1][1]["layout"] == vae.schema.layout
+
+
+def test_a_torch_optimizer_gets_the_parameter_sites_or_a_word():
+    vae = Everything().initialize(LABELLED)
+    optimizer = torch.optim.SGD(vae.parameters(), 0.1)
+    vae.loss(*LABELLED).backward()
+    optimizer.step()
+    assert (vae.param("prior.scale") != 2).all()
+    with pytest.warns(UserWarning, match="an optimizer that was made earlier lacks them"):
+        Everything().loss(*LABELLED)

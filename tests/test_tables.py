@@ -1,23 +1,27 @@
 """Frames in and frames out, and the `table` decoder."""
 
+import copy
 import io
 import math
 from datetime import date
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyro
 import pytest
 import torch
 from helpers import SMALL, fit, repeatably, same_weights, shake, stop_at, torchrun
+from pyro.infer import SVI, Predictive, Trace_ELBO
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from pyro_vae import VAE, compare, export, plot
-from pyro_vae.decoders.table.measuring import find_grid
+from pyro_vae.domains.tables.decoder.measuring import find_spacing
 from pyro_vae.registry import ENCODERS, PRIORS
 
 
@@ -148,7 +152,12 @@ def test_the_density_sums_to_one_and_draws_follow_it(chained):
     vae = VAE.from_data(frame, decoder=("table", {"chained": chained})).initialize(frame)
     rows = shake(vae.decoder, 0.03).eval()(torch.randn(vae.latent))
     numbers = torch.arange(-8.0, 38)
-    values = (torch.arange(float(vae.schema.categories[0])), numbers, numbers, torch.tensor([0, 1, math.nan]))
+    values = (
+        torch.arange(float(len(vae.schema.layout.columns[0].levels))),
+        numbers,
+        numbers,
+        torch.tensor([0, 1, math.nan]),
+    )
     every = torch.cartesian_prod(*values)
     with torch.no_grad():
         mass = torch.cat([rows.log_prob(piece).exp() for piece in every.split(4096)])
@@ -184,7 +193,7 @@ def test_a_real_column_integrates_to_one():
     ],
 )
 def test_a_columns_grid(values, step):
-    grid = find_grid(np.asarray(values, float))
+    grid = find_spacing(np.asarray(values, float))
     assert grid.exists == (step is not None) and (step is None or grid.step == pytest.approx(step))
 
 
@@ -294,7 +303,11 @@ def test_a_doubtful_column_is_named(values, cause):
 def test_types_override_the_guess():
     frame = pd.DataFrame({"zip": [10115, 75001] * 20, "n": ["1", "22"] * 20, "x": [1, 2, 3, 5] * 10})
     vae = VAE.from_data(frame, types={"zip": "category", "n": "integer"})
-    assert vae.schema.categories == (2, 0, 0) and vae.schema.to_tensor(frame)[1].tolist() == [1, 22, 2]
+    assert vae.schema.layout.offers() == {"categories": (2, 0, 0)} and vae.schema.to_tensor(frame)[1].tolist() == [
+        1,
+        22,
+        2,
+    ]
     assert set(vae.initialize(frame).sample(99).zip) == {10115, 75001}
     array = frame.astype(float).to_numpy()
     assert set(VAE.from_data(array, types={0: "category"}).initialize(array).sample(99)[:, 0].tolist()) == {
@@ -373,3 +386,39 @@ def test_two_processes(tmp_path):
     )
     torchrun("train.py", cwd=tmp_path)
     assert same_weights(VAE.load(tmp_path / "0"), VAE.load(tmp_path / "1"))
+
+
+def test_the_training_loss_is_the_elbo(trained):
+    vae = copy.deepcopy(trained)
+    for module in vae.modules():
+        module.dropout = 0
+    history = fit(vae, people(), epochs=5, lr=1e-9, warmup=0)
+    assert np.mean(history.train_loss) == pytest.approx(-vae.evaluate(people(), 2).elbo, abs=0.15)
+    assert np.mean(history.own_losses["decoder"]) > np.mean(history.train_loss) - np.mean(history.kl) + 0.5
+    assert math.isfinite(sum(fit(VAE.from_data(people(2)), people(2), epochs=20).train_loss))
+
+
+@pytest.mark.parametrize("fitted_before", [False, True])
+def test_after_stock_svi_a_verb_is_right_or_refuses(fitted_before, tmp_path):
+    frame = people(200)
+    vae = VAE.from_data(frame, decoder=("table", SMALL["table"]))
+    if fitted_before:
+        fit(vae, frame)
+    x = vae.schema.to_tensor(frame)
+    Predictive(vae.model, num_samples=1)(x)
+    assert len(vae.generate(2)) == 2  # a look changes nothing
+    SVI(vae.model, vae.guide, pyro.optim.Adam({}), Trace_ELBO()).step(x)
+    for model in (vae, VAE.load(vae.save(tmp_path / "model"))):
+        assert math.isfinite(model.evaluate(frame, 2).elbo) and len(model.sample(3)) == 3
+        for verb, call in {
+            "impute": partial(model.impute, frame),
+            "given": partial(model.sample, 2, given={"job": "cook"}),
+            "anomaly": partial(model.anomaly, frame),
+            "reconstruct": partial(model.reconstruct, frame),
+            "generate": partial(model.generate, 2),
+            "graph": partial(export.onnx, model, tmp_path / "graph"),
+        }.items():
+            with pytest.raises(ValueError, match=f"{verb}.*stock SVI"):
+                call()
+        fit(model, frame)
+        assert not model.impute(frame).isna().any(axis=None)

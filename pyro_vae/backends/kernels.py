@@ -55,29 +55,3 @@ class FastProducts(TorchFunctionMode):
         if func is F.linear and not kwargs and not torch.is_grad_enabled() and suits_onednn(*args[:2]):
             return onednn_linear(*args)
         return func(*args, **(kwargs or {}))
-
-
-class BernoulliLogProb(torch.autograd.Function):
-    """x·l − log(1 + exp l), without `log1p`, which is ten times slower on the CPU than `log`."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(logits: Tensor, x: Tensor) -> Tensor:
-        # In this order the two large terms cancel exactly before the small one is added.
-        return (x * logits).sub_(logits.clamp(min=0)).add_(logits.abs().sigmoid_().log_())
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        logits, x = ctx.saved_tensors
-        return (x - logits.sigmoid()) * grad, logits * grad if ctx.needs_input_grad[1] else None
-
-    @staticmethod
-    def jvp(ctx: Any, logits_change: Tensor, x_change: Tensor) -> Tensor:
-        logits, x = ctx.saved_tensors
-        return (x - logits.sigmoid()) * logits_change + logits * x_change

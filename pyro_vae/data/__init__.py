@@ -1,7 +1,20 @@
 """From whatever holds a user's rows to checked batches of tensors."""
 
+from .containers import Named
+from .domain import Display, Domain, register_domain
 from .opening import open_rows
 from .rows import Arrays, Rows, Selection
 from .schema import Batch, Schema
 
-__all__ = ["Arrays", "Batch", "Rows", "Schema", "Selection", "open_rows"]
+__all__ = [
+    "Arrays",
+    "Batch",
+    "Display",
+    "Domain",
+    "Named",
+    "Rows",
+    "Schema",
+    "Selection",
+    "open_rows",
+    "register_domain",
+]

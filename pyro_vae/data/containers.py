@@ -1,4 +1,4 @@
-"""Arrays of every kind behind one interface. Libraries of frames and sparse matrices are recognised, never imported."""
+"""Arrays of every kind behind one interface. Sparse matrices are recognised, and their library never imported."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -8,37 +8,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .annotated import Matrix, is_annotated
+from .domain import unwrapped
 
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16, torch.float32)
 
 
+class Named:
+    """Numbers in columns that have names, as a domain's `unwrap` may give them."""
+
+    names: list[Hashable] | None
+    #: Whether it may have more columns than the model. Results then follow its order, so that they can be put into it.
+    spare = False
+
+    def array(self, columns: list[Hashable] | None, spare: bool) -> Any:
+        """As `as_array`."""
+        raise NotImplementedError
+
+
 def column_names(data: Any) -> list[Hashable] | None:
-    """The column names of a pandas, polars or pyarrow frame or of an AnnData, or None for any other container."""
-    if is_annotated(data):
-        return list(data.var_names)
-    # pyarrow's `columns` are the values, and pandas makes an attribute of any name in the data.
-    names = getattr(data, "column_names" if hasattr(type(data), "column_names") else "columns", None)
-    return None if names is None or getattr(data, "ndim", 2) != 2 else list(names)
+    """The names of the data's columns, if it has any."""
+    return found.names if isinstance(found := unwrapped(data), Named) else None
 
 
 def as_array(data: Any, columns: list[Hashable] | None = None, *, spare: bool = False) -> Any:
-    """Something with a `shape` whose rows `take` can read. Only a DataFrame or a list is copied.
+    """Something with a `shape` whose rows `take` can read. An array is not copied.
 
     Data with names is put in the order of `columns`. With `spare` it may have others too.
     """
-    if is_annotated(data):
-        data = Matrix(data, None if columns is None else column_positions(list(data.var_names), columns, spare))
+    data = unwrapped(data)
+    if isinstance(data, Named):
+        data = data.array(columns, spare or data.spare)
     elif isinstance(data, Tensor):
         data = data.detach() if data.layout == torch.strided else data.detach().to_sparse_coo().coalesce()
     elif hasattr(data, "tocsr"):
         data = data.tocsr()
-    elif hasattr(data, "iloc"):
-        data = _from_pandas(data, columns, spare)
-    elif names := column_names(data):
-        names = names if columns is None else [names[k] for k in column_positions(names, columns, spare)]
-        data = np.stack([_numbers(name, np.asarray(data[name])) for name in names], 1)
-    elif not isinstance(data, (np.ndarray, Matrix)):
+    elif not isinstance(data, np.ndarray) and not hasattr(data, "toarray"):
         data = as_numpy(data)
 
     if data.is_complex() if isinstance(data, Tensor) else data.dtype.kind not in "biuf":
@@ -91,34 +95,9 @@ def _some(names: list[Hashable]) -> str:
     return str(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
 
 
-def _from_pandas(data: Any, columns: list[Hashable] | None, spare: bool = False) -> np.ndarray:
-    if data.ndim == 1:  # one column, or one row whose index names the columns
-        if columns is not None and len(columns) > 1:
-            return _from_pandas(data.to_frame().T, columns, spare)
-        return _from_pandas(data.to_frame(), None)[:, 0]
-    if columns is not None:
-        data = data.iloc[:, column_positions(list(data.columns), columns, spare)]
-    narrow = all(dtype == np.float32 for dtype in data.dtypes)
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in data.dtypes):
-        return data.to_numpy(np.float32 if narrow else np.float64, copy=True)
-    array = np.full(data.shape, np.nan, np.float32 if narrow else np.float64)
-    for position, (name, column) in enumerate(data.items()):
-        numeric = getattr(column.dtype, "categories", column).dtype.kind in "biuf"
-        values = column.dropna().to_numpy(array.dtype if numeric else object)
-        array[column.notna().to_numpy(bool), position] = _numbers(name, values)
-    return array
-
-
-def _numbers(name: Hashable, values: np.ndarray) -> np.ndarray:
-    """A column as numbers. Objects that are numbers, such as decimals or booleans beside None, are fine."""
-    if values.dtype.kind in "biuf":
-        return values
-    for value in values:
-        if value is not None and (
-            isinstance(value, (str, np.datetime64, np.timedelta64)) or not hasattr(value, "__float__")
-        ):
-            raise TypeError(
-                f"column {name!r} holds {'text' if isinstance(value, str) else type(value).__name__} such as "
-                f"{value!r}: build the model with VAE.from_data(frame), which takes columns of every kind"
-            )
-    return values.astype(np.float64)
+def in_order_of(like: Any, x: Tensor, columns: list[Hashable] | None) -> Tensor:
+    """Results in the order of the model's `columns`, put into that of `like`, if it has names of its own."""
+    if not columns or (names := column_names(like)) is None:
+        return x
+    places = column_positions(names, columns, spare=True)
+    return x if places == sorted(places) else x[:, sorted(range(len(places)), key=places.__getitem__)]

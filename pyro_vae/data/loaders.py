@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..runtime import CPU, seeded
 from .containers import as_numpy, take
+from .domain import unwrapped
 from .items import as_pair, collate
-from .photo_files import with_faithful_loader
 from .rows import Indexed, Rows
 from .schema import Batch, Schema
 
@@ -41,7 +41,7 @@ class Items(Indexed):
 
     def __init__(self, schema: Schema, dataset: Any, loader: DataLoader | None = None):
         super().__init__(schema)
-        dataset = with_faithful_loader(dataset)
+        dataset = unwrapped(dataset)
         self.dataset, self.index = dataset, torch.arange(len(dataset))
         self.sampler: Any = None  # the loader's batches, unless they are a plain shuffle
         options = {}
@@ -50,7 +50,7 @@ class Items(Indexed):
             self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
             options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
         if options.get("collate_fn", torch_data.default_collate) is torch_data.default_collate:
-            options["collate_fn"] = collate
+            options["collate_fn"] = partial(collate, split=schema.split)
         # One loader serves every reading, of subsets too, so that persistent workers start once. With a generator
         # of its own it leaves the global one alone, as reading an array does.
         self.wanted, self.generator = _Wanted(), torch.Generator()
@@ -73,7 +73,7 @@ class Items(Indexed):
         return f"a loader's sampler{weights}, {self.steps(self.batch_size or 1)} steps"
 
     def _labels(self) -> Any:
-        return _second(self.dataset[position] for position in self.index.tolist())
+        return _second(self.schema.split(self.dataset[position]) for position in self.index.tolist())
 
     def order(self, size: int, seed: int) -> list[Tensor]:
         if self.sampler is None:
@@ -105,11 +105,14 @@ class Stream(Rows):
 
     def _chunks(self, source: Any) -> Iterator[Batch]:
         """The source's batches, less the rows that are not in `index`."""
+        split = self.schema.split
         if not self.is_loader:
-            source = DataLoader(source, min(self.block, 256), collate_fn=collate, generator=torch.Generator())
+            source = DataLoader(
+                source, min(self.block, 256), collate_fn=partial(collate, split=split), generator=torch.Generator()
+            )
         start = 0
         for collated in source:
-            if self.own_batches and self.schema.is_one_row(_shape(collated)):
+            if self.own_batches and split is as_pair and self.schema.is_one_row(_shape(collated)):
                 collated = collate([collated])
             batch = _unpack(self, collated)
             stop = start + len(batch.x)
@@ -143,14 +146,14 @@ class Stream(Rows):
         return sum(1 for _ in self._chunks(self.source)) if self.own_batches else super().steps(size)
 
     def _labels(self) -> Any:
-        found = None if self.is_loader else _second(self.source)
+        found = None if self.is_loader else _second(map(self.schema.split, self.source))
         return None if found is None or self.index is None else found[self.index.numpy()]
 
 
 def _unpack(rows: Rows, collated: Any) -> Batch:
     """A batch from what a `collate_fn` returned."""
-    x, y = as_pair(collated)
-    if isinstance(x, (dict, list, tuple)):
+    x, y = rows.schema.split(collated)
+    if rows.schema.split is as_pair and isinstance(x, (dict, list, tuple)):
         raise TypeError(f"each item of a dataset must be an array x, a pair (x, y) or a dict, not a {type(x).__name__}")
     wanted = rows.schema.y_width and y is not None
     return rows.batch(rows.schema.to_tensor(x), take(rows.schema.y_array(y)) if wanted else None)
@@ -189,11 +192,10 @@ def _sampled(loader: DataLoader) -> Tensor:
     return orders[0] if torch.equal(*orders) else torch.cat(orders).unique()
 
 
-def _second(items: Iterable[Any]) -> np.ndarray | None:
-    """The labels of items that are pairs."""
+def _second(pairs: Iterable[tuple[Any, Any]]) -> np.ndarray | None:
+    """The labels of items, if each has one."""
     labels = []
-    for item in items:
-        label = as_pair(item)[1]
+    for _, label in pairs:
         if label is None or np.ndim(label):
             return None
         labels.append(as_numpy(label))

@@ -1,18 +1,18 @@
 """Which kind of rows suits a container."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
+from numbers import Real
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from ..datasets import DynamicImages
 from ..runtime import CPU, seeded
 from .containers import as_array, take
-from .items import as_pair, holds_items, mixed_shapes, refuse_unused_values
+from .domain import Domain, unwrapped
+from .items import as_given, as_pair, collate, holds_items, is_item, mixed_shapes, refuse_unused_values
 from .loaders import Items, Stream
-from .photo_files import with_faithful_loader
 from .rows import Arrays, Rows
 from .schema import Batch, Schema
 
@@ -25,11 +25,14 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         return Items(schema, data.dataset, data)
     if isinstance(data, IterableDataset):
         return Stream(schema, data)
-    if isinstance(data, (Mapping, Image)):
+    if isinstance(data, Batch):
+        return Arrays(schema, data.x, data.y, ready=True)
+    if not schema.domain.array_like:
+        return Items(schema, data) if isinstance(data, Dataset) else Arrays(schema, *as_given(data))
+    if is_item(data):
         return open_rows(as_pair(data), schema)
     if not isinstance(data, Dataset) and holds_items(data):
-        is_pair = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[1], (Image, Mapping))
-        return open_rows(as_pair(data), schema) if is_pair else Items(schema, data)
+        return open_rows(as_pair(data), schema) if is_pair(data) else Items(schema, data)
     if isinstance(data, tuple) and len(data) == 2 and holds_items(data[0]):
         return Items(schema, [(as_pair(x)[0], y) for x, y in zip(*data, strict=True)])
     if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], list) and data[0] and _shape(data[0][0]):
@@ -46,8 +49,6 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         rows = Arrays(schema, x, y, redraw=isinstance(source, DynamicImages))
         rows.index = rows.index[index]
         return rows
-    if isinstance(data, Batch):
-        return Arrays(schema, data.x, data.y, ready=True)
     if not isinstance(data, (tuple, list)) or not data or not hasattr(data[0], "shape"):
         return Arrays(schema, data)
     shapes = [_shape(item) for item in data[:3]]
@@ -68,27 +69,30 @@ def open_rows(data: Any, schema: Schema) -> Rows:
     )
 
 
-def row_shape(data: Any) -> tuple[int, ...]:
-    """The shape of one row, read from data that has several and no `y` beside it."""
+def row_shape(data: Any, layout: Domain | None = None) -> tuple[int, ...]:
+    """The shape of one row as it is held, or as a layout reads it. The data has several, and no `y` beside it."""
+    array_like, read = layout is None or layout.array_like, as_array if layout is None else layout.read
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
     if isinstance(data, DataLoader) and batched and data.collate_fn is default_collate:
         data, batched = data.dataset, False
-    if isinstance(data, (DataLoader, Dataset)) or holds_items(data):
-        data = with_faithful_loader(data)
+    if isinstance(data, (DataLoader, Dataset)) or (array_like and holds_items(data)):
         with seeded(0):
-            item = next(iter(data)) if isinstance(data, (DataLoader, IterableDataset)) else data[0]
-        refuse_unused_values(item, batched=batched)
-        return tuple(as_array(as_pair(item)[0]).shape[batched:]) or (1,)
-    if isinstance(data, list) and data and hasattr(data[0], "shape"):
-        return _shape(data[0]) or (1,)
-    return tuple(as_array(data).shape[1:]) or (1,)
+            item = next(iter(data)) if isinstance(data, (DataLoader, IterableDataset)) else unwrapped(data)[0]
+        if array_like:
+            refuse_unused_values(item, batched=batched)
+        split = as_pair if array_like else as_given
+        data = split(item)[0] if batched else collate([item], split)[0]
+    elif array_like and isinstance(data, list) and data and hasattr(data[0], "shape"):
+        data = data[:1]
+    return tuple(as_array(read(data)).shape[1:]) or (1,)
 
 
-def without_y(data: Any) -> Any:
-    """The rows of a pair `(x, y)` or of a dict, or else the data itself."""
-    refuse_unused_values(data, batched=True)
-    is_pair = isinstance(data, tuple) and len(data) == 2 and (hasattr(data[0], "shape") or holds_items(data[0]))
-    return data[0] if is_pair else as_pair(data)[0] if isinstance(data, Mapping) else data
+def is_pair(data: Any) -> bool:
+    """Whether it is `(x, y)`, and not a tuple of two rows."""
+    if not (isinstance(data, tuple) and len(data) == 2) or is_item(data[1]):
+        return False
+    first = data[0][0] if isinstance(data[0], list) and data[0] else data[0]
+    return not isinstance(first, Real) and not isinstance(data[0], (tuple, str))
 
 
 def looks_like_y(val: Any, rows: Rows) -> bool:

@@ -154,7 +154,10 @@ class Arrays(Indexed):
 
     def __init__(self, schema: Schema, x: Any, y: Any = None, redraw: bool = False, *, ready: bool = False):
         self.given_y, y = y, y if schema.y_width else None
-        names = schema.columns or column_names(x), schema.context_columns or column_names(y)
+        names = (
+            schema.columns or (None if schema.layout else column_names(x)),
+            schema.context_columns or column_names(y),
+        )
         super().__init__(replace(schema, columns=names[0], context_columns=names[1]))
         self.x, self.ready = as_array(x) if ready else schema.x_array(x), ready
         self.y = y if y is None or ready else schema.y_array(y)
@@ -179,7 +182,9 @@ class Arrays(Indexed):
         x = take(self.x, index)
         if self.redraw:
             x = torch.rand_like(x).lt_(x)
-        return self.batch(x if self.ready else self.schema.convert(x), None if self.y is None else take(self.y, index))
+        return self.batch(
+            x if self.ready else self.schema.domain.convert(x), None if self.y is None else take(self.y, index)
+        )
 
     def _labels(self) -> Any:
         y = as_numpy(self.given_y)

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,20 +14,19 @@ from torch.distributions import constraints
 from ..distributions import bounds
 from ..limits import integer, sizes
 from ..runtime import cpu_by_default
-from .annotated import is_annotated
-from .columns import Column
-from .containers import as_array, take
-from .frames import from_objects
-from .genes import Genes
-from .images import Images
+from .containers import Named, as_array, in_order_of, take
+from .domain import Domain, as_layout, unwrapped
+from .items import as_given, as_pair
 from .labels import Name, class_names, positions
-from .layout import Layout, as_layout
-from .table import Table
 
-RAW_COUNTS = (
-    'pass the raw values, not normalised or logged ones. An AnnData often has them in adata.layers["counts"], which '
-    "can be put into adata.X, or in adata.raw.to_adata(). For real values use decoder='gaussian'"
-)
+
+class _NoLayout(Domain):
+    """Stands in where rows are held just as the model takes them."""
+
+    array_like = True
+
+    def restore(self, x: Tensor, like: Any) -> Tensor:
+        return x
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
@@ -66,7 +65,7 @@ class Schema:
         classes: The number of labels that `y` can be, or 0.
         context: The width of a real vector `y`, or 0.
         missing: Whether NaN cells are left out of the likelihood.
-        layout: How the user holds rows, if `from_data` found that to differ from the model's tensors.
+        layout: What a [`Domain`][pyro_vae.Domain] found about how the user holds rows, or None for plain arrays.
         columns: The column names of the frame that the model was fitted on, if it was one.
         context_columns: The same for `y`.
         class_names: The labels' names, if they have any. Inside the model a label is its position here.
@@ -78,7 +77,7 @@ class Schema:
     classes: int = 0
     context: int = 0
     missing: bool = False
-    layout: Layout | None = None
+    layout: Domain | None = None
     columns: list[Hashable] | None = None
     context_columns: list[Hashable] | None = None
     class_names: tuple[Name, ...] = ()
@@ -87,24 +86,17 @@ class Schema:
     support: Any = field(default=constraints.real, compare=False)  # set from the model whenever rows are opened
 
     @classmethod
-    def checked(cls, shape: Any, classes: Any, context: Any, missing: Any, layout: Any, *, new: bool) -> "Schema":
-        """The schema for the arguments of `VAE`. A saved model opens with shapes that a `new` one may not have."""
+    def checked(cls, shape: Any, classes: Any, context: Any, missing: Any, layout: Any) -> "Schema":
+        """The schema for the arguments of `VAE`."""
         shape = sizes("shape", shape) or (1,)
-        if new and len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 8:
-            raise ValueError(
-                f"shape={shape} looks channels-last: use shape={(shape[2], *shape[:2])} with the data's axes in that "
-                "order, or flatten rows that are not images"
-            )
         names = class_names(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else ()
         classes = integer("classes", len(names) or classes, 0)
         if classes and context:
             raise ValueError("give classes or context, not both: put one-hot labels into the context")
         layout = as_layout(layout)
         columns = None if layout is None else layout.names
-        if columns and shape != (len(columns),):
-            raise ValueError(f"shape is {shape}, but the data has {len(columns)} columns to model")
-        if isinstance(layout, Images) and math.prod(layout.shape) != math.prod(shape):
-            raise ValueError(f"shape is {shape}, but the images have the shape {layout.shape}")
+        if layout is not None:
+            layout.check_shape(shape)
         return cls(shape, classes, integer("context", context, 0), bool(missing), layout, columns, class_names=names)
 
     def __repr__(self) -> str:
@@ -113,43 +105,34 @@ class Schema:
         return f"Schema({', '.join(shown)})" + (f"\n{self.layout}" if self.layout else "")
 
     @property
-    def categories(self) -> tuple[int, ...]:
-        """For each column of a table: its number of levels, or 0 if it is no category. It is empty for other data."""
-        return tuple(len(column.levels) for column in self.layout.modelled) if isinstance(self.layout, Table) else ()
+    def domain(self) -> Domain:
+        """The layout or, if there is none, one that changes nothing."""
+        return _NoLayout() if self.layout is None else self.layout
 
-    def column(self, position: int) -> Column | None:
-        """The column of a table at this position of the model's rows, or None for other data."""
-        return self.layout.modelled[position] if isinstance(self.layout, Table) else None
+    @property
+    def split(self) -> Callable[[Any], tuple[Any, Any]]:
+        """The function that finds the `x` and `y` of a dataset's item."""
+        return as_pair if self.domain.array_like else as_given
+
+    @property
+    def has_pictures(self) -> bool:
+        return self.domain.pictures(torch.zeros(1, *self.shape)) is not None
 
     def x_array(self, x: Any) -> Any:
-        """A user's rows, in any container, as an array. `convert` makes what is taken from that fit the model."""
-        layout = self._layout_for(x)
-        return as_array(x, self.columns) if layout is None else layout.read(x)
-
-    def convert(self, x: Tensor) -> Tensor:
-        return x if self.layout is None else self.layout.convert(x)
+        """A user's rows, in any container, as an array. The domain's `convert` makes rows from that fit the model."""
+        return as_array(x, self.columns) if self.layout is None else as_array(self.layout.read(x))
 
     @cpu_by_default
     def to_tensor(self, x: Any) -> Tensor:
-        """A user's rows as `model` and `guide` take them."""
-        return self.rows(self.convert(take(self.x_array(x))))
+        """A user's rows as `model`, `guide` and `loss` take them."""
+        return self.rows(self.domain.convert(take(self.x_array(x))))
 
-    def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Any:
-        """The inverse of `to_tensor`, with the arguments of `Layout.restore`. `like` may be a pair."""
-        like = like[0] if isinstance(like, tuple) else like
-        layout = self._layout_for(like)
-        return x if layout is None else layout.restore(x, like, filled=filled)
-
-    def restore_cells(self, x: Tensor, like: Any) -> Tensor:
-        """As `restore`, for a score of each cell."""
-        like = like[0] if isinstance(like, tuple) else like
-        layout = self._layout_for(like)
-        return x if layout is None else layout.restore_cells(x, like)
-
-    def _layout_for(self, data: Any) -> Layout | None:
-        """A model that `from_data` did not build matches an AnnData's genes all the same."""
-        named = self.layout is None and self.columns and is_annotated(data)
-        return Genes(tuple(self.columns or ())) if named else self.layout
+    def restore(self, x: Tensor, like: Any = None, how: Callable[[Tensor, Any], Any] | None = None) -> Any:
+        """The inverse of `to_tensor`, by the domain's `restore` or another such method. `like` may be a pair."""
+        like = None if isinstance(like, Batch) else like[0] if isinstance(like, tuple) else like
+        if self.layout is None and self.columns and isinstance(named := unwrapped(like), Named) and named.spare:
+            return in_order_of(like, x, self.columns)
+        return (how or self.domain.restore)(x, like)
 
     def partial_rows(self, given: Mapping[Hashable, Any], count: int) -> Tensor:
         """One row, or `count` of them, with the `given` value or values in some columns and NaN in the others."""
@@ -160,15 +143,14 @@ class Schema:
                 raise ValueError(f"given has {name!r}, but the model's columns are {reprlib.repr(names)}")
             value = value.tolist() if isinstance(value, Tensor) else value
             position, several = names.index(str(name)), isinstance(value, Sized) and not isinstance(value, str)
-            cells = from_objects(np.asarray(value, object).reshape(-1) if several else [value])
-            column = self.column(position) or Column(name, "real")
-            found[position] = values = column.encode(cells)
+            asked = list(np.asarray(value, object).reshape(-1)) if several else [value]
+            found[position] = values = self.domain.read_given(position, asked)
             if len(values) not in (1, count):
-                raise column.error(f"is given {len(values)} values, but needs one, or one for each of {count} rows")
-            if (odd := ~np.isfinite(values) | (values == (len(column.levels) or math.inf))).any():
-                raise column.error(f"cannot be given {cells.values[odd][:1].tolist()[0]!r}. {column.summary()}")
-            if column.kind == "integer" and (values % 1).any():
-                raise column.error("holds integers, so it cannot be given a fraction")
+                raise ValueError(
+                    f"{self.name(position)} is given {len(values)} values, but needs one, or {count}: one for each row"
+                )
+            if not np.isfinite(values).all():
+                raise ValueError(f"{self.name(position)} cannot be given {asked[np.isfinite(values).argmin()]!r}")
         x = np.full((max(map(len, found.values())), len(names)), np.nan)
         for position, values in found.items():
             x[:, position] = values
@@ -206,8 +188,8 @@ class Schema:
                 "they look channels-last, so build the model with VAE.from_data, or pass x.permute(0, 3, 1, 2), "
                 "x.transpose(0, 3, 1, 2) in NumPy, or a dataset with transform=ToTensor()"
             )
-        elif self.layout is not None and not self.columns:
-            cure = "resize them to one size, as by torchvision's transform=Compose([Resize(64), CenterCrop(64)])"
+        elif self.layout is not None:
+            cure = "give them the size of those that VAE.from_data was given"
         elif row == self.shape[1:]:
             cure = f"shape is that of one row, without the number of rows, so build the VAE with shape={row}"
         raise ValueError(f"the rows have shape {row}, but the model's shape is {self.shape}: {cure}")
@@ -284,8 +266,8 @@ class Schema:
         x = batch.x
         if batch.y is not None:
             self.check_conditions(batch.y)
-        if self.layout is not None and not x.is_meta:
-            self.layout.check(x)
+        if not x.is_meta:
+            self.domain.check(x)
         largest = torch.finfo(torch.float32).max
         if x.is_meta or (x.abs().max() <= largest and self.support.check(x).all()):  # NaN fails both
             return
@@ -305,10 +287,10 @@ class Schema:
 
     def _advice(self, x: Tensor) -> str:
         low, high = bounds(self.support)
-        if (low, high) == (0, 255) and self.layout is not None:
-            return "8-bit pixels: resize or filter images before they become tensors, or use decoder='gaussian'"
+        if advice := self.domain.advice(self.support):
+            return advice
         if (low, high) == (0, math.inf) and self.support.is_discrete:
-            return f"counts, which are integers from 0 up: {RAW_COUNTS}"
+            return "counts, which are integers from 0 up: pass the raw values, or use decoder='gaussian'"
         if (low, high) != (0, 1):
             kind = "integers" if self.support.is_discrete else "values"
             levels = "set its levels, " if self.support.is_discrete else ""

@@ -1,23 +1,14 @@
-"""Decoders p(x|z): `decoder(latent, shape)` builds a module that maps latents to a distribution."""
+"""Decoders p(x|z): `decoder(latent, shape)` builds a module that maps latents to a distribution.
+
+Every built-in one can be imported from here, also `Table`, `Pixels` and `Counts`, which their domains define.
+"""
 
 from ..registry import DECODERS
-from .bernoulli import Bernoulli, ContinuousBernoulli
-from .categorical import Categorical
-from .counts import Counts, NegativeBinomial, Poisson
-from .gaussian import Gaussian
-from .pixels import Pixels
-from .table import Table
+from .bernoulli import Bernoulli as Bernoulli
+from .bernoulli import ContinuousBernoulli as ContinuousBernoulli
+from .categorical import Categorical as Categorical
+from .gaussian import Gaussian as Gaussian
+from .poisson import NegativeBinomial as NegativeBinomial
+from .poisson import Poisson as Poisson
 
-DECODERS.mark_built_in()
-
-__all__ = [
-    "Bernoulli",
-    "Categorical",
-    "ContinuousBernoulli",
-    "Counts",
-    "Gaussian",
-    "NegativeBinomial",
-    "Pixels",
-    "Poisson",
-    "Table",
-]
+__getattr__, __dir__ = DECODERS.catalogue()

@@ -23,10 +23,10 @@ class Decoder(NetworkPart):
     outputs = 1
 
     def __init__(self, latent: int, shape: Shape, net: NetFactory = ResMLP, context: int = 0):
-        grid = (1, *shape) if len(shape) == 2 else shape
+        planes = (1, *shape) if len(shape) == 2 else shape
         reserve(math.prod(shape))
-        super().__init__(net, (latent,), (self.outputs * grid[0], *grid[1:]), context)
-        self.shape, self.axes = shape, len(grid)
+        super().__init__(net, (latent,), (self.outputs * planes[0], *planes[1:]), context)
+        self.shape, self.axes = shape, len(planes)
         self.register_buffer("baseline", torch.zeros(shape))
 
     @torch.no_grad()

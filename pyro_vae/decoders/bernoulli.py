@@ -13,8 +13,6 @@ from .base import Decoder, smoothed_mean
 class Bernoulli(Decoder):
     """Cells that are 0 or 1."""
 
-    capturable = True
-
     def start(self, x: Tensor) -> Tensor:
         return smoothed_mean(x).logit()
 
@@ -25,8 +23,6 @@ class Bernoulli(Decoder):
 @register_decoder("continuous_bernoulli")
 class ContinuousBernoulli(Bernoulli):
     """Cells from 0 to 1, such as grey pixels (Loaiza-Ganem and Cunningham, 2019)."""
-
-    capturable = True
 
     def cells(self, h: Tensor) -> Any:
         # With the natural parameter 2·sinh(a), the mean is close to sigmoid(a), so the network works on

@@ -29,8 +29,6 @@ class Categorical(Decoder):
             are codes, and the verbs give the likeliest. By default only 256 levels in rows of several axes are amounts.
     """
 
-    capturable = True
-
     def __init__(
         self,
         latent: int,

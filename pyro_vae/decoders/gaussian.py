@@ -28,7 +28,6 @@ class Gaussian(Decoder):
             grid, such as a flag, also keeps at least the spread of rounding to that grid.
     """
 
-    capturable = True
     outputs = 2
     constant: Tensor
 

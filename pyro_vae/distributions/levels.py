@@ -32,12 +32,8 @@ class Levels(dist.TorchDistribution):
         return constraints.integer_interval(0, self.curves.shape[1] - 1)
 
     @property
-    def logits(self) -> Tensor:
-        return (self.weights @ self.curves + self.baseline).log_softmax(-1)
-
-    @property
     def probs(self) -> Tensor:
-        return self.logits.exp()
+        return (self.weights @ self.curves + self.baseline).softmax(-1)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Levels":
         return type(self)(self.weights.expand(*batch_shape, -1), self.curves, self.baseline)

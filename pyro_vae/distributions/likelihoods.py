@@ -6,16 +6,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..backends.kernels import BernoulliLogProb
-
 
 class Bernoulli(dist.Bernoulli):
-    """Torch's Bernoulli, with a faster density."""
+    """Torch's Bernoulli, which also scores values of another dtype."""
 
     def log_prob(self, value: Tensor) -> Tensor:
-        if self._validate_args:
-            self._validate_sample(value)
-        return BernoulliLogProb.apply(*torch.broadcast_tensors(self.logits, value.to(self.logits.dtype)))
+        return super().log_prob(value.to(self.logits.dtype))
 
 
 class ContinuousBernoulli(dist.ContinuousBernoulli):

@@ -10,7 +10,6 @@ from ..distributions import bound
 from ..limits import reserve
 from ..parts.network import NetFactory, NetworkPart, Shape
 from ..parts.scaling import Proportions, Scaler, soften
-from ..registry import BuiltIn
 
 
 class Encoder(NetworkPart):
@@ -28,10 +27,10 @@ class Encoder(NetworkPart):
         proportions: bool = False,
     ):
         # With missing values the network also sees which cells are absent, as more columns or channels.
-        grid = (1, *shape) if missing and len(shape) == 2 else shape
-        inputs = grid[0] * (1 + missing) + Categories.WIDTH * sum(map(bool, categories))
-        super().__init__(net, (inputs, *grid[1:]), (2 * latent + extra,), context)
-        self.shape, self.grid, self.missing = shape, grid, missing
+        planes = (1, *shape) if missing and len(shape) == 2 else shape
+        inputs = planes[0] * (1 + missing) + Categories.WIDTH * sum(map(bool, categories))
+        super().__init__(net, (inputs, *planes[1:]), (2 * latent + extra,), context)
+        self.shape, self.planes, self.missing = shape, planes, missing
         self.split = (latent, latent, extra)
         self.scaler = Proportions(shape) if proportions else Scaler(shape)
         self.categories = Categories(categories) if any(categories) else None
@@ -50,19 +49,18 @@ class Encoder(NetworkPart):
         if self.categories is not None:
             h = h * self.categories.is_number  # the position of a level is no quantity
         if self.missing:
-            h = h.reshape(*h.shape[: -len(self.shape)], *self.grid)
+            h = h.reshape(*h.shape[: -len(self.shape)], *self.planes)
             absent = h.isnan()
-            h = torch.cat([h.masked_fill(absent, 0), absent.to(h.dtype)], -len(self.grid))
+            h = torch.cat([h.masked_fill(absent, 0), absent.to(h.dtype)], -len(self.planes))
         if self.categories is not None:
             h = torch.cat([h, self.categories(x)], -1)
         loc, log_scale, extra = self.run(h, y).split(self.split, -1)
         return loc, (bound(log_scale + 2, 6) - 3).exp(), extra  # from e⁻⁹ to e³, and about e⁻¹ at first
 
 
-class Categories(BuiltIn):
+class Categories(nn.Module):
     """A learned vector for each level of a table's categories. A hole, and a level that is new, get zeros."""
 
-    capturable = True
     WIDTH = 6
     is_number: Tensor
     columns: Tensor

@@ -22,8 +22,6 @@ MAX_FULL_LATENT = 512
 class Diagonal(Encoder):
     """A Gaussian with independent latents, N(μ(x), diag σ(x)²) (Kingma and Welling, 2014)."""
 
-    capturable = True
-
     def __init__(
         self,
         shape: Shape,
@@ -45,7 +43,6 @@ class Diagonal(Encoder):
 class Full(Encoder):
     """A Gaussian with a full covariance LLᵀ, where L = diag(σ)(I + A) and A is strictly lower triangular."""
 
-    capturable = True
     lower: Tensor
 
     def __init__(

@@ -29,7 +29,6 @@ class IAF(Encoder):
         features: How many numbers about the row the transforms see.
     """
 
-    capturable = True
     nodes: Tensor
 
     def __init__(

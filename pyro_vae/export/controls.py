@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .. import plot
 from ..data import Batch, Schema
-from ..data.columns import Column
 from ..data.containers import take
 from ..inference import verbs
 from ..inference.anomalies import central_context
@@ -32,7 +31,7 @@ def describe(vae: VAE, data: Any, class_names: Sequence[str] | None) -> dict[str
     found: dict[str, Any] = {
         "shape": vae.shape,
         "limits": plot.limits(verbs.decode(vae, draws, y)),
-        "columns": None if plot.is_image(vae.shape) else _columns(schema),
+        "columns": None if plot.is_image(vae.shape) and schema.has_pictures else _columns(schema),
         "shifts": shifts,
         "draws": _listed(draws),
         "drawClasses": y.tolist() if y is not None and vae.classes and takes_y else None,
@@ -98,10 +97,10 @@ def _context_fields(schema: Schema, y: Tensor) -> list[dict[str, Any]]:
 def _columns(schema: Schema) -> list[dict[str, Any]]:
     columns = []
     for k in range(min(COLUMNS, math.prod(schema.shape))):
-        column = schema.column(k) or Column(schema.columns[k] if schema.columns else f"column {k}", "real")
-        suffix = " s" if column.kind == "duration" else " UTC" if column.zone and not column.local_days else ""
-        kind, levels = "empty" if k in schema.empty_cells else column.kind, list(map(str, column.levels))
-        columns.append({"name": str(column.name), "kind": kind, "levels": levels, "suffix": suffix})
+        levels, is_time, suffix = schema.domain.display(k)
+        kind = "empty" if k in schema.empty_cells else "category" if levels else "datetime" if is_time else "real"
+        name = str(schema.columns[k]) if schema.columns else f"column {k}"
+        columns.append({"name": name, "kind": kind, "levels": levels, "suffix": suffix})
     return columns
 
 

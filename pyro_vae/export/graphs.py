@@ -32,6 +32,8 @@ class _Part(nn.Module):
         super().__init__()
         self.vae, self.part = copy.deepcopy(vae).cpu().float(), part
         self.eval()
+        if part != "encoder":
+            Tracer(vae).require_own_training("a graph of the decoder's mean")
         self.latent = next(iter(Tracer(self.vae).structure.latents.values()))
         # Columns such as timestamps need float64, which the encoder then takes and the decoder gives.
         self.needs_float64 = any(getattr(module, "needs_float64", False) for module in vae.encoder.modules())

@@ -1,7 +1,7 @@
 """What a trial run on made-up rows tells about a model: its sites, its plates and its size."""
 
 import math
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -22,7 +22,7 @@ from .latents import Latent
 from .traces import Plates, Run, Site, own_loss, sample_sites, scored_as, trace, with_draws
 
 #: The model is tried on two numbers of rows. A plate runs over the rows if its size follows both.
-ROWS, OTHER_ROWS = 13, 11
+ROWS, OTHER_ROWS = 5, 3
 CELL = 0.75  #: a value that rounding, a threshold or a cast to integers would change
 
 
@@ -46,7 +46,7 @@ class Structure:
         own_loss: Whether a prior is trained by a loss of its own.
         has_density: Whether every such prior has a density too.
         splits: Whether the KL term is a sum over single latents.
-        uses_prior: Whether `model` calls the part `prior`.
+        used: The parts that `model` and `guide` call.
         fault: Why the model has no ELBO for each row, if it has none.
     """
 
@@ -65,7 +65,7 @@ class Structure:
     own_loss: bool
     has_density: bool
     splits: bool
-    uses_prior: bool
+    used: frozenset[str]
     fault: str | None
 
     @property
@@ -94,7 +94,7 @@ def structure_of(model: Model) -> Structure:
 def arguments(model: Model, batch: Batch) -> tuple[Tensor, ...]:
     """What `model` and `guide` are called with: `x`, in the model's dtype unless it needs more, and any `y`."""
     x, y = batch
-    if not (model.float64 or any(getattr(module, "needs_float64", False) for module in model.modules())):
+    if not (model.float64 or model.needs_float64):
         x = x.to(first_tensor(model).dtype)
         y = y.to(x.dtype) if y is not None and model.context else y
     return (x,) if y is None else (x, y.long() if model.classes and y.ndim == 1 else y)
@@ -134,8 +134,10 @@ def _try(model: Model, rows: int) -> _Trial:
 
 
 def _probe(model: Model) -> Structure:
-    calls: list[None] = []
-    with model.prior.register_forward_pre_hook(lambda *_: calls.append(None)):
+    used: set[str] = set()
+    with ExitStack() as hooks:
+        for kind, part in model.parts.items():
+            hooks.enter_context(part.register_forward_pre_hook(lambda *_, kind=kind: used.add(kind)))
         trial, other = _try(model, ROWS), _try(model, OTHER_ROWS)
     given, guide, sites, depth, _, footprint = trial
     following = {name for names in other.plates_of_size(OTHER_ROWS) for name in names}
@@ -165,7 +167,7 @@ def _probe(model: Model) -> Structure:
         own_loss=any(map(own_loss, sites.values())),
         has_density=trial.has_density,
         splits=not fault and all(map(run.splits, guide)),
-        uses_prior=bool(calls),
+        used=frozenset(used),
         fault=fault,
     )
 

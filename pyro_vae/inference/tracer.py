@@ -18,6 +18,7 @@ from ..data import Batch, Rows, Schema, open_rows
 from ..data.schema import move
 from ..distributions import bounds, from_normal, point_estimate
 from ..model import Model
+from ..parts.past import trained_by_pyro
 from ..parts.sites import left_out
 from ..runtime import first_tensor, on_its_device, setting
 from .latents import centre
@@ -72,9 +73,13 @@ class Tracer:
             len(batch.x), lambda: self.capacity // draws, lambda rows: compute(batch.pick(rows).to(device))
         )
 
+    def support(self) -> constraints.Constraint:
+        """The values that a cell may take, as far as can be told before the model runs."""
+        return self.structure.support or constraints.real
+
     def open(self, data: Any, *, scored: bool = True, schema: Schema | None = None) -> Rows:
         """The data's rows. With `scored=False`, accept fractions for a discrete decoder, but not as counts."""
-        values = self.structure.support or constraints.real
+        values = self.support()
         if values.is_discrete and not scored and not getattr(self.model.decoder, "proportions", False):
             values = constraints.interval(*bounds(values))
         return open_rows(data, replace(schema or self.model.schema, support=values))
@@ -83,9 +88,24 @@ class Tracer:
         if self.structure.fault:
             raise ValueError(self.structure.fault)
 
+    def refuse_enumeration(self) -> None:
+        if names := self.structure.enumerated:
+            raise ValueError(
+                f"the site {names[0]!r} asks for enumeration, which only Pyro's own ELBO does: train by "
+                "fit(objective=pyro.infer.TraceEnum_ELBO()), or take enumerate out of its infer to have it drawn"
+            )
+
     def require_density(self) -> None:
         if not self.structure.has_density:
             raise ValueError("this verb needs the prior's density, but its distribution has no log_prob")
+
+    def require_own_training(self, verbs: str) -> None:
+        """Raise an error if these verbs rest on what only the decoder's own loss teaches, and that was left out."""
+        if getattr(self.model.decoder, "needs_loss", False) and trained_by_pyro(self.model.decoder):
+            raise ValueError(
+                f"{verbs} would be wrong: the decoder learns that from its own loss, and stock SVI has trained only "
+                "its density. Train it by fit, vae.trainer or vae.loss. As it is, it can score, embed and sample"
+            )
 
     def run(
         self,
@@ -211,6 +231,10 @@ class Tracer:
         if draws == 1 or self.structure.broadcasts:
             return arguments(self.model, batch), draws
         return arguments(self.model, Batch.join([batch] * draws)), 1
+
+    def side_by_side(self, run: Run) -> Tensor:
+        """A run's latents, of the shape `(draws, rows, the length of an embedding)`."""
+        return self._join(run.guide, run.draws, run.rows, run.repeated)
 
     def _join(self, sites: dict[str, Site], draws: int, rows: int, repeated: bool = False) -> Tensor:
         """The latents' values side by side."""

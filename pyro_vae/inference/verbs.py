@@ -19,8 +19,7 @@ from ..model import Model
 from ..parts.initializing import check_units
 from ..parts.python_state import is_built_in
 from ..progress import Bar
-from ..registry import PRIORS
-from ..runtime import CPU, first_tensor, running, warn
+from ..runtime import CPU, first_tensor, is_ours, running, warn
 from . import completion
 from .anomalies import Anomalies
 from .estimates import active_units, check_normalised, check_rows_apart, estimates
@@ -80,7 +79,7 @@ def log_prob(model: Model, data: Any, samples: int, noise: Tensor | None = None)
 def evaluate(model: Model, data: Any, samples: int) -> Report:
     tracer, samples = Tracer(model), integer("samples", samples)
     structure, some = tracer.structure, EvenSample(max(64, min(1024, CPU_CELLS // tracer.structure.width)))
-    trusted = type(model.prior) in PRIORS.built_in.values() and not model.overrides_statement()
+    trusted = is_ours(model.prior) and not model.overrides_statement()
 
     cells: list[int] = []
 
@@ -101,6 +100,7 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
 
 def anomaly(model: Model, data: Any, cells: bool) -> Tensor:
     tracer = Tracer(model)
+    tracer.require_own_training("anomaly")
     rows = _open_to_score(tracer, data)
     with running(model), FastProducts():
         scores = Anomalies(tracer)
@@ -114,6 +114,7 @@ def embed(model: Model, data: Any) -> Tensor:
 
 def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) -> Tensor:
     tracer, done = Tracer(model), 0
+    tracer.require_own_training("reconstruct")
     rows = tracer.open(data, scored=False)
     if y is not None:
         y = chosen_y(model, y, len(rows.check() if rows.index is None else rows))
@@ -140,6 +141,7 @@ def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
     if not model.missing:
         raise ValueError("impute needs a model built with missing=True")
     tracer, copies = Tracer(model), 1 if draws is None else integer("draws", draws)
+    tracer.require_own_training("impute")
     count = _weighed(tracer, max(integer("samples", samples), 5 * copies if draws else 1))
 
     def compute(batch: Batch) -> Tensor:
@@ -181,6 +183,7 @@ def sample_given(model: Model, count: int, y: Tensor | None, given: Any) -> Tens
     if not model.missing:
         raise ValueError("given needs a model built with missing=True, as VAE.from_data builds one for a table")
     tracer, x = Tracer(model), model.schema.partial_rows(given, count)
+    tracer.require_own_training("sample with given")
     if y is not None and tracer.structure.coupled and "decoder" not in model.config.conditioned:
         raise ValueError("with given, a table's cells follow each other and not z, so conditioned must name 'decoder'")
     alike = len(x) == 1 and (y is None or bool((y == y[0]).all()))  # then one set of weighted draws serves all rows
@@ -222,6 +225,8 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
     """The mean of the data, or a draw of it, at each of the embeddings `z`, or at that many draws from the prior."""
     tracer, anchor = Tracer(model), first_tensor(model)
     count = z if isinstance(z, int) else len(z)
+    if not sample:
+        tracer.require_own_training("generate, decode and interpolate")
     if not count:
         return anchor.new_empty(0, *model.shape, device="cpu")
 

@@ -1,10 +1,7 @@
 """The networks inside the built-in encoders and decoders: `net(in_shape, out_shape)`."""
 
-from ..registry import NETS
 from .base import Net
 from .conv import Conv
 from .dense import MLP, ResMLP
-
-NETS.mark_built_in()
 
 __all__ = ["MLP", "Conv", "Net", "ResMLP"]

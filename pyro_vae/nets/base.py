@@ -4,13 +4,12 @@ import math
 
 from torch import Tensor, nn
 
-from ..registry import BuiltIn
 from ..runtime import uses_bf16
 
 Shape = tuple[int, ...]
 
 
-class Net(BuiltIn):
+class Net(nn.Module):
     """Runs `layers` on any leading axes, in bf16 when `fit` asks for it, and returns the input's dtype."""
 
     layers: nn.Sequential

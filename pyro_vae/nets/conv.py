@@ -7,16 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..limits import MAX_LAYERS, integer
-from ..registry import BuiltIn, register_net
+from ..registry import register_net
 from .base import Net, Shape
 from .dense import ResMLP
 from .grid import Convolution, grid_layers
 
 
-class ConvBlock(BuiltIn):
+class ConvBlock(nn.Module):
     """h + conv(silu(conv(silu(h)))), which starts as the identity and so needs no normalisation."""
-
-    capturable = True
 
     def __init__(self, channels: int):
         super().__init__()
@@ -27,10 +25,8 @@ class ConvBlock(BuiltIn):
         return h + self.second(F.silu(self.first(F.silu(h))))
 
 
-class Upsample(BuiltIn):
+class Upsample(nn.Module):
     """Doubles height and width by a sub-pixel convolution, and crops to an odd size if asked."""
-
-    capturable = True
 
     def __init__(self, inputs: int, shape: Shape):
         super().__init__()
@@ -45,7 +41,7 @@ class Upsample(BuiltIn):
 class Conv(Net):
     """Residual convolutions from an image to a vector, or from a vector to an image, of any size.
 
-    Each stage halves height and width until neither is above 7. A `resmlp` joins that grid to the vector. With
+    Each stage halves height and width until neither is above 7. A `resmlp` joins the last to the vector. With
     latents on a grid, each cell instead has a patch of the image, and `blocks` of `width` channels work on those.
 
     Args:
@@ -55,8 +51,6 @@ class Conv(Net):
         dropout: The dropout of the `resmlp`.
         colours: With a grid, the channels of the data's images.
     """
-
-    capturable = True
 
     def __init__(
         self,
@@ -77,23 +71,23 @@ class Conv(Net):
                 "net='conv' needs shape=(channels, height, width) or (height, width), "
                 f"but was asked to map {in_shape} to {out_shape}: use net='resmlp' for other data"
             )
-        grids = [(1, *image)[-3:]]
+        stages = [(1, *image)[-3:]]
         if grid:
             sizes = integer("colours", colours), integer("width", width), blocks, dropout
-            self.layers = nn.Sequential(*grid_layers(grids[0], vector[0], grid, image == self.in_shape, *sizes))
+            self.layers = nn.Sequential(*grid_layers(stages[0], vector[0], grid, image == self.in_shape, *sizes))
             return
-        while len(grids) == 1 or max(grids[-1][1:]) > 7:
-            grids.append((channels << min(len(grids) - 1, 2), *((side + 1) // 2 for side in grids[-1][1:])))
+        while len(stages) == 1 or max(stages[-1][1:]) > 7:
+            stages.append((channels << min(len(stages) - 1, 2), *((side + 1) // 2 for side in stages[-1][1:])))
 
         layers: list[nn.Module]
         if image == self.in_shape:
-            layers = [nn.Unflatten(1, grids[0])]
-            for fine, coarse in pairwise(grids):
+            layers = [nn.Unflatten(1, stages[0])]
+            for fine, coarse in pairwise(stages):
                 layers += [Convolution(fine[0], coarse[0], 2), *(ConvBlock(coarse[0]) for _ in range(blocks))]
-            layers += [nn.Flatten(), *ResMLP(grids[-1], vector, width, 1, dropout=dropout).layers]
+            layers += [nn.Flatten(), *ResMLP(stages[-1], vector, width, 1, dropout=dropout).layers]
         else:
-            layers = [*ResMLP(vector, grids[-1], width, 1, dropout=dropout).layers, nn.Unflatten(1, grids[-1])]
-            for coarse, fine in pairwise(reversed(grids)):
+            layers = [*ResMLP(vector, stages[-1], width, 1, dropout=dropout).layers, nn.Unflatten(1, stages[-1])]
+            for coarse, fine in pairwise(reversed(stages)):
                 layers += [*(ConvBlock(coarse[0]) for _ in range(blocks)), Upsample(coarse[0], fine)]
         self.layers = nn.Sequential(*layers)
 

@@ -9,15 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..limits import MAX_LAYERS, integer, number, reserve, sizes
-from ..registry import BuiltIn, register_net
+from ..registry import register_net
 from ..runtime import uses_dropout
 from .base import Net, Shape
 
 
-class Linear(nn.Linear, BuiltIn):
+class Linear(nn.Linear):
     """A linear layer that computes in its input's dtype."""
-
-    capturable = True
 
     def __init__(self, inputs: int, outputs: int):
         reserve(inputs * outputs)
@@ -39,8 +37,6 @@ class MLP(Net):
         hidden: The width of each hidden layer. With none, the network is linear.
     """
 
-    capturable = True
-
     def __init__(self, in_shape: Shape, out_shape: Shape, hidden: Sequence[int] = (512, 512)):
         super().__init__(in_shape, out_shape)
         widths = (self.inputs, *sizes("hidden", hidden), self.outputs)
@@ -52,10 +48,8 @@ class MLP(Net):
         return {"hidden": (2 * _width(shape),) * 2}
 
 
-class GatedBlock(BuiltIn):
+class GatedBlock(nn.Module):
     """h + W(silu(a) · b), where a and b are linear in the normalised h (SwiGLU; Shazeer, 2020)."""
-
-    capturable = True
 
     def __init__(self, width: int, inner: int, dropout: float):
         super().__init__()
@@ -65,7 +59,7 @@ class GatedBlock(BuiltIn):
     def forward(self, h: Tensor) -> Tensor:
         normed = F.layer_norm(h, (self.gate.in_features,))
         inner = F.silu(self.gate(normed)) * self.value(normed)
-        # Only `fit` drops units. A module is in train mode by default, and NUTS needs a density that stays put.
+        # Only `fit` and `loss` drop units. A module starts in train mode, and NUTS needs a fixed density.
         return h + self.out(F.dropout(inner, self.dropout, self.training and uses_dropout.get()))
 
 
@@ -79,8 +73,6 @@ class ResMLP(Net):
         expansion: How many times wider a block is inside.
         dropout: The chance that `fit` drops a unit inside a block.
     """
-
-    capturable = True
 
     def __init__(
         self,

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..limits import integer, number, reserve
-from ..registry import BuiltIn
 from ..runtime import uses_dropout
 from .base import Shape
 
@@ -16,10 +15,8 @@ FREQUENCIES = 8  #: along each side of a patch. Its few latents could say nothin
 NOISE = 0.07  #: the error, in units of the pixels' spread, for which the first posteriors are made
 
 
-class Convolution(nn.Conv2d, BuiltIn):
+class Convolution(nn.Conv2d):
     """A convolution, by default 3×3, that computes in its input's dtype."""
-
-    capturable = True
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1, size: int = 3):
         reserve(size * size * inputs * outputs)
@@ -35,10 +32,8 @@ class Convolution(nn.Conv2d, BuiltIn):
         return self._conv_forward(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
 
 
-class GridBlock(BuiltIn):
+class GridBlock(nn.Module):
     """Adds to each cell what a hidden layer makes of its neighbourhood. It starts as the identity."""
-
-    capturable = True
 
     def __init__(self, width: int, dropout: float = 0.0, size: int = 3):
         super().__init__()
@@ -50,10 +45,8 @@ class GridBlock(BuiltIn):
         return h + self.out(F.dropout(F.silu(self.look(h)), self.dropout, self.training and uses_dropout.get()))
 
 
-class Places(BuiltIn):
+class Places(nn.Module):
     """Adds a learned vector for each cell of a grid, since a convolution cannot tell the sky from the ground."""
-
-    capturable = True
 
     def __init__(self, width: int, size: Shape):
         super().__init__()
@@ -86,10 +79,9 @@ def find_waves(planes: int, colours: int, patch: Shape) -> tuple[Tensor, Tensor]
     return waves[order].float(), sizes[order].float()
 
 
-class Patches(BuiltIn):
+class Patches(nn.Module):
     """Cuts an image into one patch for each cell of a grid, whose `waves` become that cell's channels."""
 
-    capturable = True
     waves: Tensor
     sizes: Tensor
 
@@ -115,8 +107,6 @@ class Patches(BuiltIn):
 class Unpatch(Patches):
     """The inverse of `Patches`."""
 
-    capturable = True
-
     def forward(self, h: Tensor) -> Tensor:
         (rows, columns), (high, wide) = self.size, self.patch
         h = F.linear(h.permute(0, 2, 3, 1), (self.waves.T * self.sizes).to(h.dtype))
@@ -124,10 +114,8 @@ class Unpatch(Patches):
         return h.reshape(-1, self.image[0], rows * high, columns * wide)[..., : self.image[1], : self.image[2]]
 
 
-class ToGrid(BuiltIn):
+class ToGrid(nn.Module):
     """Lays a vector of latents out as their grid. What follows them, a context, becomes constant channels."""
-
-    capturable = True
 
     def __init__(self, grid: Shape):
         super().__init__()
@@ -139,10 +127,8 @@ class ToGrid(BuiltIn):
         return torch.cat([h[:, :count].reshape(-1, *self.grid), context], 1)
 
 
-class FromGrid(BuiltIn):
+class FromGrid(nn.Module):
     """The first numbers of a grid, channel by channel."""
-
-    capturable = True
 
     def __init__(self, count: int):
         super().__init__()

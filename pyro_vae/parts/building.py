@@ -1,5 +1,6 @@
 """From what a user passes to three parts that fit each other."""
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,16 @@ from ..limits import MAX_GRID, MAX_LATENT, allowance, integer, sizes
 from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
 from ..runtime import callers_device, first_tensor, on_its_device, running, seeded
 from .config import Config
-from .contract import BESIDE_PRIOR, KINDS, Borrowed, call, call_prior, own_loss
-from .initializing import adopt
+from .contract import BESIDE_PRIOR, KINDS, Borrowed, call, call_prior, loss_of, own_loss
+from .past import past_of
+
+
+def refuse_channels_last(shape: Any) -> None:
+    if len(shape := sizes("shape", shape)) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 8:
+        raise ValueError(
+            f"shape={shape} looks channels-last: use shape={(shape[2], *shape[:2])} with the data's axes in that "
+            "order, or flatten rows that are not images"
+        )
 
 
 def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], Config]:
@@ -26,22 +35,22 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
     grid = _grid(specs["latent"])
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and (grid or math.prod(shape) > 2048) else "resmlp")
-    withheld = () if schema.categories else ("categories",)
-    decoding = Recipe(DECODERS, specs["decoder"], shape, withheld, grid)
-    conditioned = _conditioned(specs["conditioned"], Recipe(PRIORS, specs["prior"], shape, (), grid), decoding, schema)
+    extras = _extras(schema, grid)
+    decoding = Recipe(DECODERS, specs["decoder"], shape, extras)
+    conditioned = _conditioned(specs["conditioned"], Recipe(PRIORS, specs["prior"], shape, extras), decoding, schema)
     contexts = _contexts(conditioned, schema)
-    proportions = getattr(decoding.source, "proportions", False)
+    proportions = {"proportions": True} if getattr(decoding.source, "proportions", False) else {}
     recipes = {
-        "encoder": Recipe(ENCODERS, specs["encoder"], shape, withheld + ("proportions",) * (not proportions), grid),
+        "encoder": Recipe(ENCODERS, specs["encoder"], shape, extras | proportions),
         "decoder": decoding,
-        "net": Recipe(NETS, net, shape, (), grid),
+        "net": Recipe(NETS, net, shape, {"grid": grid} if grid else {}),
     }
     given = {kind: specs[kind] for kind in KINDS if isinstance(specs[kind], nn.Module)}
     latent = _latent(given, shape, contexts) if specs["latent"] is None else specs["latent"]
     latent = math.prod(grid) if grid else integer("latent", latent, 1, MAX_LATENT)
-    offers = {"net": recipes["net"], "missing": schema.missing, "categories": schema.categories}
+    offers = {"net": recipes["net"], "missing": schema.missing}
     with allowance():
-        encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], proportions=proportions, **offers)
+        encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], **offers)
         decoder = recipes["decoder"](latent, shape, context=contexts["decoder"], **offers)
         prior, described = build_prior(specs["prior"], latent, grid, schema, conditioned, encoder)
 
@@ -49,11 +58,15 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     with callers_device.get():  # the new parts join the given ones' device and dtype, or else take the defaults
         anchor = first_tensor(nn.ModuleList(given.values()))
     for kind, part in parts.items():
-        adopt(part if kind in given else part.to(anchor))
+        past_of(part if kind in given else part.to(anchor))  # from now on its state dict tells it
     descriptions: dict[str, Any] = {kind: recipe.describe() for kind, recipe in recipes.items()}
     config = Config(latent, described, **descriptions, conditioned=conditioned, grid=grid)
     check(parts, config, schema)
     return parts, config
+
+
+def _extras(schema: Schema, grid: tuple[int, ...]) -> dict[str, Any]:
+    return schema.domain.offers() | ({"grid": grid} if grid else {})
 
 
 def _grid(latent: Any) -> tuple[int, ...]:
@@ -68,7 +81,7 @@ def _grid(latent: Any) -> tuple[int, ...]:
 def _conditioned(names: Any, prior: Recipe, decoder: Recipe, schema: Schema) -> tuple[str, ...]:
     if names is None:  # a learned prior that does not see y finds a cluster for each label, and y is then ignored
         declared = getattr(prior.source, "conditions_prior", True) and getattr(decoder.source, "conditions_prior", True)
-        return KINDS if schema.y_width and declared and "context" in prior.wants else BESIDE_PRIOR
+        return KINDS if schema.y_width and declared and prior.takes("context") else BESIDE_PRIOR
     names = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     if not names or not all(name in KINDS for name in names):
         raise ValueError(f"conditioned must name one or more of {', '.join(KINDS)}, not {names!r}")
@@ -87,14 +100,19 @@ def build_prior(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A prior for this encoder, and its description."""
     contexts = _contexts(conditioned, schema)
-    recipe = Recipe(PRIORS, spec, schema.shape, withheld=() if contexts["prior"] else ("context",), grid=grid)
+    recipe = Recipe(
+        PRIORS,
+        spec,
+        schema.shape,
+        _extras(schema, grid) | ({"context": contexts["prior"]} if contexts["prior"] else {}),
+    )
     if contexts["prior"] and not isinstance(spec, nn.Module) and "context" not in recipe.wants:
         raise ValueError(
             f"the prior {recipe.label!r} cannot be conditioned, since it takes no context: choose another, "
             "such as 'mixture' or 'maf', or build the VAE with conditioned=('encoder', 'decoder')"
         )
     borrowed = Borrowed(encoder, contexts["encoder"], grid)
-    return recipe(latent, shape=schema.shape, encoder=borrowed, context=contexts["prior"]), recipe.describe()
+    return recipe(latent, shape=schema.shape, encoder=borrowed), recipe.describe()
 
 
 def _latent(given: dict[str, nn.Module], shape: tuple[int, ...], contexts: dict[str, int]) -> int:
@@ -155,6 +173,10 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
         x = z.new_ones(rows, *schema.shape)
         if schema.missing:
             observed(likelihood, x)
+        for kind, count in {"encoder": 1 if ys["encoder"] is None else 2, "decoder": 2}.items():
+            with _blaming(kind, ", which trains a part by its method loss"):
+                if loss := loss_of(parts[kind]):
+                    inspect.signature(loss).bind(*[None] * count)
         with _blaming("encoder", setting):
             expect("encoder", call(encoder, x, ys["encoder"], z.dtype), (rows,), (latent,))
         with _blaming("prior", setting):

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.distributions import Distribution
 
 from ..distributions import flattened
@@ -30,22 +31,31 @@ def call_prior(prior: nn.Module, y: Tensor | None, dtype: torch.dtype) -> Distri
     return prior() if y is None else prior(cast(prior, y, dtype))
 
 
+def loss_of(part: nn.Module) -> Callable | None:
+    """The part's method `loss`, if it has one. An attribute of that name, such as a criterion, is none."""
+    loss = getattr(part, "loss", None)
+    return loss if inspect.ismethod(loss) else None
+
+
+def one_for_each(kind: str, found: Any, shape: Size) -> Tensor:
+    """What a part's `loss` gave, once it has been seen to have this shape."""
+    if not isinstance(found, Tensor) or found.shape != shape:
+        raise ValueError(
+            f"the {kind}'s loss must give one number for each row, in the shape {tuple(shape)}, but has the shape "
+            f"{tuple(getattr(found, 'shape', ()))}: sum within a row, and do not average over the rows"
+        )
+    return found
+
+
 def own_loss(prior: nn.Module, y: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
     """The prior's `loss` as a function of z, if it has one. It is given flat rows, whatever axes z has."""
-    loss = getattr(prior, "loss", None)
-    if not inspect.ismethod(loss):
+    if (loss := loss_of(prior)) is None:
         return None
 
     def of_rows(z: Tensor) -> Tensor:
         rows = z.reshape(-1, z.shape[-1])
         context = () if y is None else (cast(prior, y, dtype).expand(*z.shape[:-1], -1).reshape(len(rows), -1),)
-        found = loss(rows, *context)
-        if not isinstance(found, Tensor) or found.shape != rows.shape[:1]:
-            raise ValueError(
-                f"the prior's loss must give one number for each of its {len(rows)} rows, but has the shape "
-                f"{tuple(getattr(found, 'shape', ()))}: sum over the latents, and do not average over the rows"
-            )
-        return found.reshape(z.shape[:-1])
+        return one_for_each("prior", loss(rows, *context), rows.shape[:1]).reshape(z.shape[:-1])
 
     return of_rows
 

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ..nets import MLP
-from ..registry import BuiltIn
 from .scaling import Scaler, soften
 
 Shape: TypeAlias = tuple[int, ...]
 NetFactory: TypeAlias = Callable[[Shape, Shape], nn.Module]
 
 
-class ContextPart(BuiltIn):
+class ContextPart(nn.Module):
     """Centres and scales a context of the given width, which may be 0."""
 
     float64 = True  # data and context are centred here before they are cast
@@ -26,10 +25,6 @@ class ContextPart(BuiltIn):
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
         if self.context is not None and y is not None:
             self.context.initialize(y)
-
-    def misfits(self, x: Tensor) -> list[int]:
-        """The columns, or channels, in which these rows are too far from the part's scales to be learned."""
-        return []
 
     def scaled(self, y: Tensor | None) -> Tensor | None:
         """The context as a network should get it, or None if the part takes none."""

@@ -10,10 +10,10 @@ import zuko
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ..registry import BuiltIn
+from ..runtime import is_ours
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
+_IGNORED = vars(nn.Module()).keys() - {"training"} | {"_past"}
 
 #: The classes of torch and Zuko that the built-in parts are made of.
 _PLAIN_LAYERS = {
@@ -28,10 +28,10 @@ _PLAIN_LAYERS = {
 def is_capturable(module: nn.Module, *, vouched: bool = False) -> bool:
     """Whether the module, as it is now, only computes with tensors.
 
-    A user's `capturable = True` vouches for the submodules. A built-in one's does not, since they can be swapped.
+    The library's own classes do. Of a user's it is known only by `capturable = True`, which vouches for its submodules.
     """
-    declared = getattr(module, "capturable", vouched or type(module) in _PLAIN_LAYERS)
-    vouches = vouched or (hasattr(module, "capturable") and not isinstance(module, BuiltIn))
+    declared = getattr(module, "capturable", vouched or _is_known(module))
+    vouches = vouched or hasattr(module, "capturable")
     return (
         bool(declared)
         and "forward" not in vars(module)
@@ -41,7 +41,11 @@ def is_capturable(module: nn.Module, *, vouched: bool = False) -> bool:
 
 def is_built_in(model: nn.Module) -> bool:
     """Whether the model holds no code of a user's."""
-    return all(type(module) in _PLAIN_LAYERS or module.__module__.startswith("pyro_vae.") for module in model.modules())
+    return all(map(_is_known, model.modules()))
+
+
+def _is_known(module: nn.Module) -> bool:
+    return is_ours(module) or type(module) in _PLAIN_LAYERS
 
 
 def has_hooks(model: nn.Module) -> bool:
@@ -56,7 +60,7 @@ def snapshot(model: nn.Module, ignored: tuple[str, ...] = ()) -> list[Any]:
     for module in model.modules():
         found.append((id(module), type(module)))
         for name, value in vars(module).items():
-            if name not in _TORCH_ATTRIBUTES and not (module is model and name in ignored):
+            if name not in _IGNORED and not (module is model and name in ignored):
                 found.extend(_leaves(value))
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             found.extend(_leaves(tensor))

@@ -5,22 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..limits import reserve
-from ..registry import BuiltIn
 
 FAR = 30  #: data whose centre or spread is this many times the scale lies outside what a model can learn
 
 
-class Scaler(BuiltIn):
+class Scaler(nn.Module):
     """Centres and scales each column of a table, or each channel of an image.
 
     The centre is the sum of two numbers and is subtracted in the data's own precision, so that a float32
     model still tells consecutive timestamps apart. Before `initialize` it changes nothing.
     """
 
-    capturable = True
     center: Tensor
     remainder: Tensor
     scale: Tensor
@@ -150,10 +148,9 @@ def soften(u: Tensor) -> Tensor:
     return inner + u.sign() * ((u - inner).abs() + 1).log()
 
 
-class Proportions(BuiltIn):
+class Proportions(nn.Module):
     """Counts as log(1 + what they would be at a common total), centred, and scaled all alike."""
 
-    capturable = True
     #: The common total is this share of the median. Most values then lie where the log is nearly straight, so that
     #: their expectation is the same at any depth, and only the heavy tails are bent.
     SHARE = 0.15

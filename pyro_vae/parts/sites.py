@@ -23,8 +23,6 @@ left_out: ContextVar[Tensor | None] = ContextVar("left_out", default=None)
 class SiteParameters(nn.Module):
     """The unconstrained value of each `pyro.param` site. As weights of the model they are trained, moved and saved."""
 
-    capturable = True
-
     def __init__(self) -> None:
         super().__init__()
         self.constraints: dict[str, constraints.Constraint] = {}

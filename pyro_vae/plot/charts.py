@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data import Schema
+from ..data import Display
 from ..data.containers import as_numpy
 from ..inference import verbs
 from ..inference.tracer import Tracer
@@ -82,7 +82,7 @@ def marginals(vae: Model, data: Any) -> Picture:
         both = np.concatenate(sides)
         both = both if len(both) else np.zeros(1)  # a column without values
         low, high = np.quantile(both, [0.005, 0.995], method="nearest")
-        levels = vae.schema.categories[column] if vae.schema.categories else 0
+        levels = len(vae.schema.domain.display(column).levels)
         low, high = (0, levels - 1) if levels else (low, high)
         counted = high - low <= 30 and (both % 1 == 0).all()
         edges = np.arange(low - 0.5, high + 1) if counted else np.histogram_bin_edges(both, 24, (low, high))
@@ -97,21 +97,22 @@ def marginals(vae: Model, data: Any) -> Picture:
                 color="C0" if label == "real" else "C1",
             )
         axes.set_yticks([])
-        _name_ticks(axes, vae.schema, column)
+        _name_ticks(axes, vae.schema.domain.display(column))
     figure.legend(*panels[0][1].get_legend_handles_labels(), loc="lower center", ncols=2, frameon=False)
     return Picture(figure=figure)
 
 
-def _name_ticks(axes: Any, schema: Schema, position: int) -> None:
-    """Mark the horizontal axis with a table's own labels or dates, in place of the model's numbers."""
-    column = schema.column(position)
-    if column is None or column.kind not in ("category", "datetime"):
-        return
+def _name_ticks(axes: Any, display: Display) -> None:
+    """Mark the horizontal axis with names or dates, in place of the model's numbers."""
     low, high = axes.get_xlim()
-    ticks = np.linspace(0, len(column.levels) - 1, min(len(column.levels), 8)).round()
-    ticks = ticks if column.levels else low + (high - low) * np.array([0.2, 0.8])
-    shown = 19 if high - low < 3 * 86400 and not column.levels else 10
-    labels = [str(value)[:shown] for value in column.decode(ticks).values]
+    if display.levels:
+        ticks = np.linspace(0, len(display.levels) - 1, min(len(display.levels), 8)).round()
+        labels = [display.levels[int(tick)][:10] for tick in ticks]
+    elif display.is_time:
+        ticks = low + (high - low) * np.array([0.2, 0.8])
+        labels = list(np.datetime_as_string(ticks.astype("datetime64[s]"), "s" if high - low < 3 * 86400 else "D"))
+    else:
+        return
     axes.set_xticks(ticks, labels, parse_math=False, rotation=25 if len(ticks) > 3 else 0, fontsize=6)
 
 

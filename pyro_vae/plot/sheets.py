@@ -53,6 +53,13 @@ def grid(images: Any, columns: int | None = None, *, limits: Limits = None) -> P
     return _sheet(x, math.ceil(math.sqrt(count)) if columns is None else integer("columns", columns), limits)
 
 
+def pictures(vae: Model, x: Tensor) -> Tensor:
+    """The model's rows as images, for one whose schema `has_pictures`."""
+    found = vae.schema.domain.pictures(x.cpu())
+    assert found is not None
+    return found
+
+
 def _sheet(x: Tensor, columns: int, span: Limits) -> Picture:
     from PIL import Image
 
@@ -72,10 +79,10 @@ def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False)
     """The first `n` examples, each above its reconstruction, which with `sample` is from a posterior draw."""
     batch = Tracer(vae).open(data, scored=False).head(integer("n", n, 1, MAX_TILES))
     x, decoded = batch.x.cpu(), verbs.reconstruct(vae, batch, sample)
-    if not is_image(vae.shape):
+    if not vae.schema.has_pictures:
         return charts.agreement(x.flatten(1), decoded.flatten(1), vae.schema.columns)
-    columns = min(16, len(x))
-    padding = x.new_full((-len(x) % columns, *vae.shape), math.nan)
+    x, decoded, columns = pictures(vae, x), pictures(vae, decoded), min(16, len(x))
+    padding = x.new_full((-len(x) % columns, *x.shape[1:]), math.nan)
     pairs = torch.stack([torch.cat([half, padding]).unflatten(0, (-1, columns)) for half in (x, decoded)], 1)
     return _sheet(pairs.flatten(0, 2), columns, limits(x))
 
@@ -83,7 +90,8 @@ def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False)
 @cpu_by_default
 def interpolation(vae: Model, a: Any, b: Any, steps: int = 10) -> Picture:
     """The decoded points between two examples."""
-    return grid(verbs.interpolate(vae, a, b, steps), steps)
+    x = verbs.interpolate(vae, a, b, steps)
+    return _sheet(pictures(vae, x), steps, None) if vae.schema.has_pictures else charts.profiles(x.flatten(1))
 
 
 @cpu_by_default
@@ -107,9 +115,9 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
     for row, latent in enumerate(latents):
         z[row, :, latent] = draws[:, latent].quantile(torch.linspace(0.02, 0.98, steps, dtype=z.dtype))
     x = verbs.decode(vae, z.flatten(0, 1), y)
-    if not is_image(vae.shape):
+    if not vae.schema.has_pictures:
         return charts.traces(x.reshape(len(latents), steps, -1), latents, vae.schema.columns)
-    return _sheet(x, steps, None)
+    return _sheet(pictures(vae, x), steps, None)
 
 
 @cpu_by_default
@@ -124,9 +132,9 @@ def manifold(vae: Model, size: int = 20, *, y: Any = None, limits: Limits = None
     size = integer("size", size, 1, math.isqrt(MAX_TILES))
     y = verbs.chosen_y(vae, y, size * size)
     x = verbs.decode(vae, plane(vae, size, None if y is None else y[:1]), y)
-    if not is_image(vae.shape):
+    if not vae.schema.has_pictures:
         return charts.maps(x.reshape(size, size, -1), vae.schema.columns)
-    return _sheet(x, size, limits)
+    return _sheet(pictures(vae, x), size, limits)
 
 
 def plane(vae: Model, size: int, y: Tensor | None = None) -> Tensor:

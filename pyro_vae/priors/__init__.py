@@ -1,16 +1,18 @@
-"""Priors p(z): `prior(latent)` builds a module, and calling that returns the distribution."""
+"""Priors p(z): `prior(latent)` builds a module, and calling that returns the distribution.
+
+Every built-in one can be imported from here, also `Pyramid`, which the domain of images defines.
+"""
 
 from ..registry import PRIORS
-from .normal import Normal  # first, since the registry lists names in the order of these imports
+from .normal import Normal as Normal  # first, since the registry lists names in the order of these imports
 
 # isort: split
-from .autoregressive import MAF, NSF
-from .mixtures import Mixture, Vamp
+from .autoregressive import MAF as MAF
+from .autoregressive import NSF as NSF
+from .mixtures import Mixture as Mixture
+from .mixtures import Vamp as Vamp
 
 # isort: split
-from .flow_matching import FlowMatching
-from .pyramid import Pyramid
+from .flow_matching import FlowMatching as FlowMatching
 
-PRIORS.mark_built_in()
-
-__all__ = ["MAF", "NSF", "FlowMatching", "Mixture", "Normal", "Pyramid", "Vamp"]
+__getattr__, __dir__ = PRIORS.catalogue()

@@ -39,8 +39,6 @@ class MAF(FlowPrior):
         randperm: Order the latents at random in each transform, rather than back and forth.
     """
 
-    capturable = True
-
     def __init__(
         self,
         latent: int,
@@ -61,8 +59,6 @@ class NSF(FlowPrior):
     Args:
         bins: The number of pieces in each spline.
     """
-
-    capturable = True
 
     def __init__(
         self,

@@ -37,8 +37,6 @@ class FlowMatching(ContextPart):
         draws: The pairs of a time and a noise on which the loss scores each row.
     """
 
-    capturable = True
-
     def __init__(
         self, latent: int, width: int = 512, steps: int = 8, draws: int = 2, context: int = 0, grid: Shape = ()
     ):
@@ -88,7 +86,6 @@ class Velocity(Net):
     take a pass for each latent, or an estimate whose noise biases the importance-sampled likelihood upwards.
     """
 
-    capturable = True
     frequencies: Tensor
 
     def __init__(self, latent: int, width: int, context: int):

@@ -11,7 +11,6 @@ from ..nets import Net
 from ..nets.dense import Linear
 from ..nets.grid import Convolution, Places
 from ..parts.network import Shape
-from ..registry import BuiltIn
 from ..runtime import uses_bf16
 
 TIME = 64  #: the width of the vector that tells every block the time and the context
@@ -20,7 +19,6 @@ TIME = 64  #: the width of the vector that tells every block the time and the co
 class GridVelocity(Net):
     """A small U-net. Its divergence has no closed form, so the prior has no density."""
 
-    capturable = True
     frequencies: Tensor
 
     def __init__(self, grid: Shape, width: int, context: int):
@@ -47,10 +45,8 @@ class GridVelocity(Net):
         return (self.last(h).to(u.dtype) + self.slope(told)[:, :, None, None] * grid).reshape(u.shape), None
 
 
-class Stage(BuiltIn):
+class Stage(nn.Module):
     """Blocks at one size, around a stage of half that size. The smallest has more blocks instead."""
-
-    capturable = True
 
     def __init__(self, width: int, side: int, most: int):
         super().__init__()
@@ -70,10 +66,8 @@ class Stage(BuiltIn):
         return self.after(h + coarse[..., : h.shape[-2], : h.shape[-1]], told)
 
 
-class TimedBlock(BuiltIn):
+class TimedBlock(nn.Module):
     """A residual block whose hidden units are scaled and shifted by the time. It starts as the identity."""
-
-    capturable = True
 
     def __init__(self, width: int):
         super().__init__()

@@ -13,7 +13,7 @@ from ..distributions.mixtures import CoupledNormals, MixtureOf
 from ..limits import integer, reserve
 from ..parts.network import ContextPart, shifts
 from ..parts.scaling import Scaler
-from ..registry import BuiltIn, register_prior
+from ..registry import register_prior
 
 
 @register_prior("mixture")
@@ -25,8 +25,6 @@ class Mixture(ContextPart):
         covariance: `"full"` or `"diagonal"`. By default full, unless a row has 32 cells or fewer, that would
             take over two million weights, or the weights that are loaded are diagonal.
     """
-
-    capturable = True
 
     def __init__(self, latent: int, components: int = 32, covariance: str | None = None, context: int = 0):
         super().__init__(context)
@@ -65,17 +63,16 @@ class Mixture(ContextPart):
 
 
 @register_prior("vamp")
-class Vamp(BuiltIn):
+class Vamp(nn.Module):
     """The mean of the encoder's posteriors at learned pseudo-inputs (Tomczak and Welling, 2018).
 
     The pseudo-inputs start as training rows, and stay within the range of the data. Conditioned, each keeps its
     row's `y`, and counts the more the nearer that is to the one asked for.
 
     Args:
-        components: The number of pseudo-inputs. Conditioned, there is at least one for each number of `y`.
+        components: The number of pseudo-inputs. Conditioned, it is 256 by default, and at least the width of `y`.
     """
 
-    capturable = True
     float64 = True
     anchors: Tensor  #: each pseudo-input's y, in scaled units
 
@@ -89,6 +86,10 @@ class Vamp(BuiltIn):
         self.log_precision = nn.Parameter(torch.zeros(())) if context else None
         # Learned, these would leave each label with only a handful of the pseudo-inputs.
         self.register_buffer("anchors", torch.zeros(components, context) if context else None)
+
+    @staticmethod
+    def defaults(shape: tuple[int, ...], context: int = 0) -> dict[str, Any]:
+        return {"components": 256} if context else {}  # the labels share them, and a dozen do not outline a digit
 
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
         components = len(self.inputs.values)
@@ -105,6 +106,8 @@ class Vamp(BuiltIn):
 
     def forward(self, y: Tensor | None = None) -> Distribution:
         posteriors = self.encoder(self.inputs(), self.contexts() if self.contexts and self.encoder.context else None)
+        if (y is None) != (self.log_precision is None):
+            raise ValueError("the prior takes y if, and only if, it is conditioned: use a verb such as generate")
         if y is None or self.contexts is None or self.log_precision is None:
             return MixtureOf(posteriors, self.inputs.values.new_zeros(len(self.inputs.values)))
         # Minus half the squared distance, less the term that all components share.
@@ -112,10 +115,9 @@ class Vamp(BuiltIn):
         return MixtureOf(posteriors, nearness * self.log_precision.exp())
 
 
-class PseudoInputs(BuiltIn):
+class PseudoInputs(nn.Module):
     """Learned rows, kept in scaled units so that one learning rate suits every column."""
 
-    capturable = True
     low: Tensor
     high: Tensor
 

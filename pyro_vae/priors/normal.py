@@ -17,7 +17,6 @@ class Normal(ContextPart):
     Conditioned, its mean and scale depend on `y`, as in the identifiable VAE (Khemakhem and others, 2020).
     """
 
-    capturable = True
     conditions_prior = False  # it cannot learn a cluster for each label, so the decoder follows y as it is
     loc: Tensor
     scale: Tensor

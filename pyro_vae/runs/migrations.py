@@ -9,7 +9,7 @@ import torch
 
 from ..model import Model
 from ..parts.contract import BESIDE_PRIOR, KINDS
-from ..parts.initializing import TRAINED
+from ..parts.past import TRAINED
 from ..runtime import seeded
 from ..training.holdout import HeldOut, TrainingData
 
@@ -18,17 +18,33 @@ def model(content: dict[str, Any]) -> dict[str, Any]:
     """The metadata of a model's file in today's form."""
     if content["format"] < 2:
         learned = _learned(content["columns"], content["initialized"])
-        content["arguments"]["conditioned"] = BESIDE_PRIOR
-        content = content | {"constructor": None, "stated_by": None, "learned": learned}
-    if content["format"] < 3 and (decoder := content["arguments"]["decoder"]).get("name") == "categorical":
-        # Above 16 levels it was made for amounts, and such a model goes on giving their means.
-        decoder["options"]["ordered"] = decoder["options"]["levels"] > 16
+        content |= {"constructor": None, "stated_by": None, "learned": learned}
+    if content["format"] < 3:
+        content["arguments"] = {"conditioned": list(BESIDE_PRIOR), "layout": None} | content["arguments"]
+        _upgrade_format_2(content["arguments"], content["learned"])
+        if (decoder := content["arguments"]["decoder"]).get("name") == "categorical":
+            # Above 16 levels it was made for amounts, and such a model goes on giving their means.
+            decoder["options"]["ordered"] = decoder["options"]["levels"] > 16
     return content
 
 
 def checkpoint(state: dict[str, Any], version: int, data: TrainingData) -> dict[str, Any]:
     """A checkpoint in today's form."""
-    return _checkpoint_of_format_1(state, data) if version < 2 else state
+    if version < 2:
+        state = _checkpoint_of_format_1(state, data)
+    if version < 3:
+        _upgrade_format_2(state["config"]["model"]["arguments"], state["learned"])
+        state["named_losses"] = {}
+    return state
+
+
+def _upgrade_format_2(arguments: dict[str, Any], learned: dict[str, Any]) -> None:
+    """It called a layout by its class, and knew of a part only the rows that had set its scales."""
+    if layout := arguments.get("layout"):
+        name = {"Table": "table", "Images": "images", "Genes": "counts"}.get(kind := layout.pop("kind"), kind)
+        arguments["layout"] = {"domain": name, "found": layout}
+    rows = learned.pop("initialized_from_rows")
+    learned["parts"] = {kind: {"rows": rows[kind], "trained_by_pyro": False} for kind in KINDS}
 
 
 def keep_conditioning(model: Model, saved: dict[str, Any], undo: ExitStack) -> None:

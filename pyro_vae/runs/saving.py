@@ -1,14 +1,20 @@
 """A model's file: its weights, and the arguments that rebuild it."""
 
-from dataclasses import asdict
+import inspect
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from .. import files
-from ..data.layout import describe_layout
+from ..data import Schema
+from ..data.domain import as_layout, describe_layout
 from ..files import PathLike
-from ..limits import allowance
+from ..limits import allowance, sizes
 from ..model import Model
 from ..parts.contract import KINDS
 from ..runtime import CPU, callers_device, first_tensor, seeded, setting, turn
@@ -16,6 +22,7 @@ from ..training import learning
 from . import migrations
 
 PLUGS = (*KINDS, "net")
+SETTINGS = ("shape", "classes", "context", "missing", "layout")  #: the arguments that make the schema
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16)}
 M = TypeVar("M", bound=Model)
 
@@ -28,7 +35,7 @@ def describe(model: Model) -> dict[str, Any]:
         "constructor": config.pop("constructor"),
         "stated_by": type(model).__name__ if model.overrides_statement() else None,
     }
-    settings = {name: getattr(model.schema, name) for name in ("shape", "classes", "context", "missing")}
+    settings = {name: getattr(model.schema, name) for name in SETTINGS}
     settings["classes"] = model.schema.class_names or model.schema.classes
     settings["layout"] = describe_layout(model.schema.layout)
     return {"arguments": config | settings, "dtype": str(first_tensor(model).dtype), **subclass}
@@ -47,8 +54,8 @@ def load(cls: type[M], path: PathLike, given: dict[str, Any]) -> M:
     try:
         content = migrations.model(content)
         # Building draws weights that are then replaced: that must not move the caller's generator.
-        with seeded(0), setting(callers_device, CPU), allowance(held + 10**5, "what the file holds"):
-            model = _build(cls, content, given).to(DTYPES[content["dtype"]])
+        with seeded(0), setting(callers_device, CPU):
+            model = _build(cls, content, given, held).to(DTYPES[content["dtype"]])
         model.load_state_dict(tensors)
         learning.set_record(model, content["learned"])
     except ValueError as error:
@@ -58,34 +65,69 @@ def load(cls: type[M], path: PathLike, given: dict[str, Any]) -> M:
     return model
 
 
-def _build(cls: type[M], content: dict[str, Any], given: dict[str, Any]) -> M:
+def _build(cls: type[M], content: dict[str, Any], given: dict[str, Any], held: int) -> M:
+    """A model with the saved arguments, for a file that holds this many numbers."""
     if (name := content["stated_by"]) and not cls.overrides_statement():
         raise ValueError(f"it holds a {name}, which has a model or guide of its own: use {name}.load(path)")
     saved = content["arguments"]
-    own = None if cls.__init__ is Model.__init__ else content["constructor"]
-    modules = [kind for kind in PLUGS if "given" in saved[kind] and kind not in given]
-    arguments = {key: value for key, value in saved.items() if key not in PLUGS}
+    arguments: dict[str, Any] = {key: value for key, value in saved.items() if key not in PLUGS} | {
+        "layout": as_layout(saved["layout"])
+    }
     arguments |= {kind: _spec(saved[kind]) for kind in PLUGS if "given" not in saved[kind]}
     arguments |= {kind: given[kind] for kind in PLUGS if kind in given}
 
-    call = arguments | given
-    lacking = [key for key in own["given"] if key not in call] if own else modules
-    if own:  # a subclass's `__init__` gets its own arguments again, and may build the modules that it passes on
-        call = {key: files.unpack(value, {}) for key, value in own["arguments"].items()} | {
-            key: value for key, value in call.items() if key in own["given"] or (key in given and key not in PLUGS)
-        }
-    if not lacking:
+    if cls.__init__ is Model.__init__:  # which refuses shapes that a saved model may have
         model = cls.__new__(cls)
-        vars(model)["_saved_arguments"] = arguments
-        model.__init__(**call)  # type: ignore[misc]
-        if not (lacking := [kind for kind in modules if getattr(model.config, kind) != saved[kind]]):
-            return model
-    key = lacking[0]
-    label = f" ({saved[key]['given']})" if key in modules else ""
-    raise ValueError(
-        f"its {key}{label} was given as a module, as a factory or with options that are not plain values, "
-        f"so pass it again: {cls.__name__}.load(path, {key}=...)"
-    )
+        nn.Module.__init__(model)
+        differing, constructor = set(saved), None
+    else:
+        call = _constructor_call(cls, content, arguments, given)
+        with allowance(held + 10**7, "what the file holds"):  # it may build parts that are then replaced
+            model = cls(**call)
+            if model.latent != math.prod(sizes("latent", saved["latent"])) and _takes_latent(cls, call):
+                model = cls(**call, latent=saved["latent"])  # a module among its *args had decided that
+        # It may have built other parts than the saved model had, as after `with_prior` or a change of a default.
+        built, constructor = json.loads(json.dumps(describe(model)["arguments"])), content["constructor"]
+        differing = {key for key in saved if built[key] != saved[key]} | (given.keys() & PLUGS) - call.keys()
+        arguments = {kind: part for kind, part in model.parts.items() if kind not in differing} | arguments
+
+    with allowance(held + 10**5, "what the file holds"):
+        others = differing - {"prior", "conditioned"}
+        if others or (differing and {*model.config.conditioned, "prior"} != {*saved["conditioned"], "prior"}):
+            _require(cls, PLUGS, arguments, saved)
+            model.assemble(arguments, Schema.checked(*(arguments[key] for key in SETTINGS)))
+        elif differing:
+            _require(cls, ["prior"], arguments, saved)
+            model.replace_prior(arguments["prior"], tuple(saved["conditioned"]))
+    model.config, model.prior_spec = replace(model.config, constructor=constructor), None
+    return model
+
+
+def _constructor_call(
+    cls: type, content: dict[str, Any], arguments: dict[str, Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """The keywords with which a subclass's `__init__` was first called or, if it had none then, those of `VAE`."""
+    own, known = content["constructor"], arguments | given
+    if own is None:
+        return known
+    _require(cls, own["given"], known, content["arguments"])
+    plain = {key: files.unpack(value, {}) for key, value in own["arguments"].items()}
+    return plain | {key: known[key] for key in [*own["given"], *(given.keys() - PLUGS)]}
+
+
+def _takes_latent(cls: type, call: dict[str, Any]) -> bool:
+    kinds = {parameter.kind for parameter in inspect.signature(cls).parameters.values()}
+    return "latent" not in call and {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= kinds
+
+
+def _require(cls: type, keys: Iterable[str], known: dict[str, Any], saved: dict[str, Any]) -> None:
+    for key in keys:
+        if key not in known:
+            label = f" ({saved[key]['given']})" if key in PLUGS else ""
+            raise ValueError(
+                f"its {key}{label} was given as a module, as a factory or with options that are not plain values, "
+                f"so pass it again: {cls.__name__}.load(path, {key}=...)"
+            )
 
 
 def _spec(described: dict[str, Any]) -> tuple[str, dict[str, Any]]:

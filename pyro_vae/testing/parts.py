@@ -63,7 +63,7 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any], rows: T
             return VAE(**{"shape": (4,), kind: given, "latent": size, **settings}).float().eval()
 
     with isolated(), seeded(0), setting(callers_device, CPU):
-        with _stage(kind, "has the wrong shape, or cannot be built"):
+        with stage(kind, "has the wrong shape, or cannot be built"):
             vae = build(0)
         for parameter in vae.parts[kind].parameters():
             parameter.data += (
@@ -72,19 +72,19 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any], rows: T
         given = torch.randn(3, vae.latent) if kind == "decoder" else torch.rand(3, *vae.shape).round()
         if rows is not None:
             given = vae.schema.rows(rows[:3]).float()
-        with _stage(kind, "has the wrong shape"), torch.no_grad():
+        with stage(kind, "has the wrong shape"), torch.no_grad():
             _shapes(vae, kind, given)
-        with _stage(kind, "is not a proper distribution"), torch.no_grad():
+        with stage(kind, "is not a proper distribution"), torch.no_grad():
             try:
                 check_density(_distribution(vae, kind, given[:1]))
             except NotImplementedError:  # a prior with a loss of its own need have no density
                 if _own_loss(vae, kind, torch.zeros(1, vae.latent)) is None:
                     raise
-        with _stage(kind, "has bad gradients"):
+        with stage(kind, "has bad gradients"):
             _gradients(vae, kind, given, stretch=rows is None)
-        with _stage(kind, "does not follow .to(); keep its tensors in parameters or buffers"):
+        with stage(kind, "does not follow .to(); keep its tensors in parameters or buffers"):
             _moves(vae, kind, given)
-        with _stage(kind, "does not survive reloading; keep its state in parameters or buffers"), torch.no_grad():
+        with stage(kind, "does not survive reloading; keep its state in parameters or buffers"), torch.no_grad():
             twin = build(1)
             twin.load_state_dict(vae.state_dict())
             value = _distribution(vae, kind, given).sample(Size([8]))
@@ -93,7 +93,7 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any], rows: T
 
 
 @contextmanager
-def _stage(kind: str, complaint: str) -> Iterator[None]:
+def stage(kind: str, complaint: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever a part raises is a finding

@@ -17,6 +17,8 @@ class History:
         kl: The KL term of `train_loss`.
         seconds: The time since `fit` began.
         skipped: The steps left out because their loss or gradient was not finite.
+        penalty: The mean of what `fit(penalty=...)` gave. It is empty without one.
+        own_losses: The same for each part that has a loss of its own, by `"prior"`, `"encoder"` or `"decoder"`.
         best_epoch: The epoch, counted from 1, whose weights early stopping kept.
         run_dir: The folder that the run was recorded in.
         is_elbo: False under a prior with a loss of its own. The losses are then the −ELBO under a standard
@@ -28,6 +30,8 @@ class History:
     kl: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
+    penalty: list[float] = field(default_factory=list)
+    own_losses: dict[str, list[float]] = field(default_factory=dict)
     best_epoch: int | None = None
     run_dir: Path | None = None
     is_elbo: bool = True
@@ -36,7 +40,7 @@ class History:
         return len(self.train_loss)
 
     def rows(self) -> list[tuple[float, ...]]:
-        """Each epoch's values, in the order of the attributes."""
+        """Each epoch's values, in the order of `COLUMNS`."""
         return list(zip(*(getattr(self, column) for column in COLUMNS), strict=True))
 
     def append(self, *values: float) -> None:
@@ -44,9 +48,20 @@ class History:
         for column, value in zip(COLUMNS, values, strict=True):
             getattr(self, column).append(math.nan if math.isnan(value) else value)  # one NaN, so == works
 
+    def named_losses(self) -> dict[str, list[float]]:
+        """The parts' own losses and the penalty, where there are any."""
+        return self.own_losses | ({"penalty": self.penalty} if self.penalty else {})
+
+    def add_loss(self, name: str, value: float) -> None:
+        """Give the latest epoch one of those."""
+        values = self.penalty if name == "penalty" else self.own_losses.setdefault(name, [])
+        values.append(math.nan if math.isnan(value) else value)
+
     def __repr__(self) -> str:
+        named = self.named_losses()
         lines = [
             f"{epoch:>5}{loss:>12.2f}{'-' if math.isnan(val) else f'{val:.2f}':>12}{kl:>10.2f}{seconds:>10.1f}"
+            + "".join(f"{values[epoch - 1]:>12.4g}" for values in named.values())
             for epoch, (loss, val, kl, seconds, _) in enumerate(self.rows(), 1)
         ]
         if len(lines) > 10:
@@ -59,4 +74,5 @@ class History:
             lines.append(f"skipped {sum(self.skipped)} steps that were not finite")
         if self.run_dir:
             lines.append(f"recorded in {self.run_dir}")
-        return "\n".join([f"epoch{'train_loss':>12}{'val_loss':>12}{'kl':>10}{'seconds':>10}", *lines])
+        titles = f"epoch{'train_loss':>12}{'val_loss':>12}{'kl':>10}{'seconds':>10}"
+        return "\n".join([titles + "".join(f"{name:>12}" for name in named), *lines])

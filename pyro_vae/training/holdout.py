@@ -11,7 +11,6 @@ from ..data import Arrays, Rows
 from ..data.loaders import Stream
 from ..data.opening import looks_like_y
 from ..data.survey import survey
-from ..data.table import Table
 from ..inference.tracer import Tracer
 from ..runtime import warn
 from .request import Request
@@ -40,9 +39,9 @@ class TrainingData:
             )
         if val is not None and looks_like_y(val, rows):
             raise ValueError("val, the second argument of fit, looks like labels: pass them in a pair, fit((x, y))")
-        if isinstance(table := rows.schema.layout, Table):
-            trainable = torch.cat([table.trainable(batch.x) for batch in rows.batches(rows.chunk)])
-            self.rows = rows = rows.subset(trainable.nonzero().flatten())
+        masks: Any = (rows.schema.domain.trainable(batch.x) for batch in rows.batches(rows.chunk))
+        if rows.schema.layout is not None and (first := next(masks)) is not None:
+            self.rows = rows = rows.subset(torch.cat([first, *masks]).nonzero().flatten().cpu())
         self.survey = survey(rows)
         self.val: Rows | None = None
         self.val_count = 0  # of the rows of `data`

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Self
 
 import torch
 
@@ -13,6 +13,7 @@ from ..data.survey import seems_sorted
 from ..inference.estimates import active_units, check_supports
 from ..inference.tracer import Tracer
 from ..parts import initializing
+from ..parts.past import past_of
 from ..progress import Bar
 from ..runtime import CPU, on_its_device, running, seeded, uninterrupted, warn
 from . import learning
@@ -26,17 +27,6 @@ from .step import Trainer
 
 Callback = Callable[[Any, History], Any]
 DIVERGED = 20  #: this many skipped steps in a row end a run
-
-
-class Recorder(Protocol):
-    """What the loop needs of whoever keeps a record of it."""
-
-    def after_epoch(self, loop: "Loop") -> None: ...
-
-    def after_run(self, loop: "Loop") -> None: ...
-
-    def wait(self) -> None:
-        """Return once the epochs so far are on record."""
 
 
 class Loop:
@@ -71,14 +61,16 @@ class Loop:
                 check_supports(tracer, tracer.run(some.to(self.device)))
         self.watched = stop if stop is not None else val if self.plan.patience else None
         self.trainer = Trainer(tracer, self.plan, request, processes)
+        self.record: Callable[[], None] = lambda: None  #: keeps an epoch that has ended, and is not interrupted
+        self.flush: Callable[[], object] = lambda: None  #: returns once all that was recorded can be read
 
-    def start(self) -> None:
+    def start(self) -> Self:
         """Bring the model to where the first epoch begins."""
         model, identity = self.model, self.data.survey.identity()
         trained = {kind: part for kind, part in model.parts.items() if self.plan.only in (None, kind)}
-        due = [kind for kind, part in trained.items() if initializing.is_due(part, len(self.rows))]
+        due = initializing.due(trained, len(self.rows), self.sample, self.rows.schema)
         for kind, part in model.parts.items():
-            if kind not in due and initializing.rows_seen(part):
+            if kind not in due and past_of(part).rows:
                 initializing.check_scales(part, self.sample, self.rows.schema, same_x=identity in model.untrained_rows)
         with seeded(self.seed, self.device):
             if seems_sorted(self.rows, self.sample):
@@ -90,6 +82,7 @@ class Loop:
         held = len(self.data.rows) - len(self.rows)
         model.untrained_rows[identity] = min(held, model.untrained_rows.get(identity, held))
         self.processes.follow(model.state_dict().values())
+        return self
 
     def get_state(self) -> dict[str, Any]:
         """All that the run needs to go on, apart from its plan."""
@@ -97,6 +90,7 @@ class Loop:
             "seed": self.seed,
             "held_out": tuple(self.held),
             "history": self.history.rows(),
+            "named_losses": self.history.named_losses(),
             "weights": self.model.state_dict(),
             "learned": learning.get_record(self.model),
             "optimizer": self.trainer.optim.get_state(),
@@ -112,8 +106,10 @@ class Loop:
         self.trainer.optim.set_state(state["optimizer"])
         self.trainer.streak.fill_(state["streak"])
         self.best = state["best"]
-        for row in state["history"]:
+        for epoch, row in enumerate(state["history"]):
             self.history.append(*row)
+            for name in self.trainer.losses:
+                self.history.add_loss(name, state["named_losses"][name][epoch] if state["named_losses"] else math.nan)
         self.rows.skip(len(self.history))
 
     def is_over(self) -> bool:
@@ -121,7 +117,7 @@ class Loop:
         out_of_patience = self.plan.patience is not None and len(self.history) - since >= self.plan.patience
         return len(self.history) >= self.plan.epochs or out_of_patience
 
-    def run(self, began: float, callbacks: list[Callback], progress: bool, recorder: Recorder | None) -> None:
+    def run(self, began: float, callbacks: list[Callback], progress: bool) -> None:
         """Train to the end. `began` is the time of the call, by `time.perf_counter`."""
         history, plan, processes = self.history, self.plan, self.processes
         began -= history.seconds[-1] if history else 0
@@ -138,9 +134,9 @@ class Loop:
                     bar.announce("compiling the step, which may take a minute the first time")
                 while not self.is_over():
                     self._train(sources[len(history) % len(sources)], bar)
-                    self._close_epoch(began, recorder)
-                    if callbacks and recorder is not None:  # they may read the files
-                        recorder.wait()
+                    self._close_epoch(began)
+                    if callbacks:  # they may read the files
+                        self.flush()
                     for callback in callbacks if processes.leads else ():
                         with on_its_device(self.model):
                             callback(self.model, history)
@@ -152,9 +148,6 @@ class Loop:
             if self.best is not None:
                 self.model.load_state_dict(self.best["weights"])
                 history.best_epoch = self.best["epoch"]
-        if recorder is not None:
-            recorder.after_run(self)
-        self._warn()
 
     def _train(self, rows: Rows, bar: Bar) -> None:
         """Take the steps of one epoch."""
@@ -185,22 +178,25 @@ class Loop:
                 "check your own parts for logs, roots and scales that can reach zero"
             )
 
-    def _close_epoch(self, began: float, recorder: Recorder | None) -> None:
+    def _close_epoch(self, began: float) -> None:
         totals = self.trainer.read_totals()
-        loss, kl = (totals[name] / totals["rows"] if totals["rows"] else math.nan for name in ("negative_elbo", "kl"))
+        loss, kl = (_mean(totals[name], totals["measured"]) for name in ("negative_elbo", "kl"))
+        if totals["rows"] and not totals["measured"]:  # each of a few rows happened to get another task
+            loss = self._held_out_loss(self.rows)
         val_loss = self._held_out_loss(self.val)
         watched = val_loss if self.watched is self.val else self._held_out_loss(self.watched)
         with uninterrupted():
             reported = math.nan if self.held.trained else val_loss
             self.history.append(loss, reported, kl, time.perf_counter() - began, int(totals["skipped"]))
+            for name in self.trainer.losses:
+                self.history.add_loss(name, _mean(totals[name], totals["rows"]))
             if watched < (self.best["loss"] if self.best else math.inf):
                 self.best = {
                     "epoch": len(self.history),
                     "loss": watched,
                     "weights": copy.deepcopy(self.model.state_dict()),
                 }
-            if recorder is not None:
-                recorder.after_epoch(self)
+            self.record()
 
     def _held_out_loss(self, rows: Rows | None) -> float:
         """The −ELBO of held-out rows, under the same noise at every epoch. Few rows get more draws."""
@@ -222,10 +218,11 @@ class Loop:
     def _status(self) -> str:
         totals = self.trainer.read_totals()
         val = self.history.val_loss[-1] if self.history else math.nan
-        loss = f"loss {totals['negative_elbo'] / totals['rows']:.2f}" if totals["rows"] else ""
+        loss = f"loss {totals['negative_elbo'] / totals['measured']:.2f}" if totals["measured"] else ""
         return loss + ("" if math.isnan(val) else f", val {val:.2f}")
 
-    def _warn(self) -> None:
+    def review(self) -> None:
+        """Warn of what went wrong in a run that has ended."""
         if skipped := sum(self.history.skipped):
             warn(f"{skipped} steps were skipped: their loss or gradient was not finite")
         if len(self.sample.x) < 20 or len(self.history) * self.plan.steps < 200:
@@ -238,3 +235,7 @@ class Loop:
                 "the posterior has collapsed: no latent is active, so the model ignores z. Try a longer warmup "
                 "or a lower beta; or the columns may be independent"
             )
+
+
+def _mean(total: float, count: float) -> float:
+    return total / count if count else math.nan

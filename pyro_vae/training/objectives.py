@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import pyro
@@ -19,6 +20,7 @@ from ..inference.traces import Run, own_loss, scored_as, total
 from ..inference.verbs import per_row
 from ..parts.sites import OwnSites
 from ..runtime import first_tensor, mode
+from . import losses
 
 
 class Loss(NamedTuple):
@@ -27,10 +29,8 @@ class Loss(NamedTuple):
     surrogate: Tensor  #: has the objective's value and the gradient that is used
     negative_elbo: Tensor
     kl: Tensor
-
-    def plus(self, own: Tensor) -> "Loss":
-        """With a prior's own loss added to what is minimised and to what is reported."""
-        return Loss(self.surrogate + own, self.negative_elbo + own.detach(), self.kl)
+    measured: Tensor  #: how many rows those two are sums over. The others were given another task than the density
+    named: dict[str, Tensor]  #: each part's own loss, and the penalty
 
 
 class Objective(Trace_ELBO):
@@ -56,10 +56,20 @@ class Objective(Trace_ELBO):
         importance: bool = False,
         free_bits: float = 0,
         hiding: float = 0,
+        penalty: losses.Penalty | None = None,
     ):
         super().__init__(num_particles=draws, vectorize_particles=True)
         self.tracer, self.importance, self.free_bits, self.hiding = tracer, importance, free_bits, hiding
         self.kl_weight = kl_weight  # a tensor, since a captured step would freeze a Python number
+        self.penalty, self.with_losses = penalty, losses.parts_with_losses(tracer)
+
+    def names(self) -> list[str]:
+        """Those of the losses that a step in training has beside the ELBO."""
+        return self.with_losses + ["penalty"] * (self.penalty is not None)
+
+    def _trains(self, kind: str) -> bool:
+        """Whether this part's own loss applies now. In eval mode an encoder and a decoder are only their densities."""
+        return kind in self.with_losses and self.tracer.model.parts[kind].training
 
     def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
         rows = len(batch[0])
@@ -68,8 +78,15 @@ class Objective(Trace_ELBO):
         run = self.tracer.run(Batch(*batch), self.num_particles, stand_in=True, model=model, guide=guide, hidden=hidden)
         beta, drawn = self.kl_weight, run.drawn()
         kl = {name: self._kl(run, name) for name in run.guide}
-        log_weights = run.likelihood(weighted=True) - beta * total(kl.values())
+        trained, plain, named = run, None, {}
+        if self._trains("decoder"):
+            trained, decoder_losses, plain = losses.DecoderLoss(self.tracer).apply(run)
+            named["decoder"] = decoder_losses.detach().sum() / run.draws
+        log_weights = trained.likelihood(weighted=True) - beta * total(kl.values())
         bound = self._bound(log_weights)
+        penalties = None
+        if self.penalty is not None and self.tracer.model.training:
+            penalties = losses.penalties(self.penalty, self.tracer, Batch(*batch), run)
 
         for name, site in drawn.items() if torch.is_grad_enabled() else ():
             if not site["fn"].has_rsample:
@@ -82,15 +99,24 @@ class Objective(Trace_ELBO):
                 continue
             bound = bound + (self._advantage(reward.detach()) * _gradient_of(run.density(site))).sum(0)
 
-        # What is reported comes from the rows that are whole.
-        total_kl, likelihood = (
-            term.detach()[:, partial:].sum() / (run.draws * (1 - partial / rows))
-            for term in (run.total_kl(), run.likelihood())
-        )
-        loss = Loss(-bound.sum(), total_kl - likelihood, total_kl)
-        for own in run.own_losses():
-            loss = loss.plus(own.sum() / run.draws)
-        return loss
+        added = {}
+        if self._trains("encoder"):
+            added["encoder"] = losses.encoder_loss(self.tracer, Batch(*batch)).sum()
+        if penalties is not None:
+            added["penalty"] = rows * penalties.mean()
+            bound = bound - _score_terms(run, rows * penalties.detach())
+        if prior_losses := run.own_losses():
+            added["prior"] = total(prior_losses).sum() / run.draws
+
+        # What is reported comes from the rows that are whole, and that were scored by their density.
+        with torch.no_grad():
+            total_kl = run.total_kl()
+            loss = total([total_kl - (run if plain is None else trained).likelihood(), *prior_losses])
+            terms = torch.stack([loss, total_kl, torch.ones_like(loss)])
+            terms = terms if plain is None else torch.where(plain, terms, 0)
+            negative_elbo, kl_term, measured = terms[..., partial:].sum((1, 2)) / run.draws
+        named |= {name: value.detach() for name, value in added.items()}
+        return Loss(total([-bound.sum(), *added.values()]), negative_elbo, kl_term, measured, named)
 
     def _kl(self, run: Run, name: str) -> Tensor:
         """A site's KL term, with the gradient that is used and the floor of `free_bits`."""
@@ -114,7 +140,8 @@ class Objective(Trace_ELBO):
         if site["fn"].has_rsample and support(site["fn"]).is_discrete:
             raise ValueError(f"the site {name!r} is straight-through, which has no gradient for objective='iwae'")
         # The doubly reparameterised gradient is known to be right only for one plain latent site.
-        plain = run.plates.depth == 1 and type(site["scale"]) is float and site["scale"] == 1
+        # It scales all that reaches z, so it would scale a penalty's gradient too.
+        plain = run.plates.depth == 1 and type(site["scale"]) is float and site["scale"] == 1 and self.penalty is None
         return is_gaussian(site["fn"]) and site["fn"].has_rsample and len(run.drawn()) == 1 and plain
 
     def _bound(self, log_weights: Tensor) -> Tensor:
@@ -144,6 +171,15 @@ class Objective(Trace_ELBO):
         return loss.item()
 
 
+def _score_terms(run: Run, costs: Tensor) -> Tensor | float:
+    """For each row: zero, with the gradient of a cost of each draw by the latents that have no `rsample`."""
+    scores = [_gradient_of(run.density(site)) for site in run.drawn().values() if not site["fn"].has_rsample]
+    if not scores:
+        return 0.0
+    baselines = (costs.sum() - costs) / max(1, len(costs) - 1)
+    return ((costs - baselines)[:, None] * total(scores)).mean(0)
+
+
 def _hide(x: Tensor, rows: int) -> Tensor:
     """A mask of random cells in the first rows. Each row has its own share of them, more often small than large."""
     whole = torch.zeros_like(x[rows:], dtype=torch.bool)
@@ -169,6 +205,9 @@ class StockObjective(Objective):
         super().__init__(tracer, kl_weight)
         self.elbo: Any = elbo
 
+    def names(self) -> list[str]:
+        return []  # it gives only their sum
+
     def measure(self, model: Callable, guide: Callable, *batch: Any) -> Loss:
         vae = self.tracer.model
 
@@ -177,7 +216,10 @@ class StockObjective(Objective):
                 pyro.param("_weights", next(weight for weight in vae.parameters() if weight.requires_grad))
             return model(*batch)
 
-        with _Weigh(float(self.kl_weight)):
+        with (
+            _Weigh(float(self.kl_weight)),
+            losses.DecoderLoss(self.tracer) if self._trains("decoder") else nullcontext(),
+        ):
             method = self.elbo.loss_and_grads if torch.is_grad_enabled() else self.elbo.loss
             value = method(with_a_parameter, guide, *arguments(vae, Batch(*batch)))
         with torch.no_grad(), mode(vae, False):
@@ -213,8 +255,10 @@ class PriorObjective(Objective):
         site = {"fn": vae.run_prior(None if y is None else vae.schema.one_hot(y, z.dtype)), "value": z}
         log_prior = scored_as(site, stand_in=True).log_prob(z).sum()
         kl = posterior.sum() - log_prior.detach()
-        loss = Loss(-log_prior, kl - likelihood.sum(), kl)
-        return loss.plus(own_loss(site)(z).sum()) if own_loss(site) else loss
+        own = {"prior": own_loss(site)(z).sum()} if own_loss(site) else {}
+        reported = total([kl - likelihood.sum(), *own.values()]).detach()
+        named = {name: value.detach() for name, value in own.items()}
+        return Loss(total([-log_prior, *own.values()]), reported, kl, torch.full_like(kl, z.shape[0]), named)
 
 
 def posterior_draws(tracer: Tracer, rows: Rows, epochs: int) -> list[Rows]:

@@ -16,6 +16,7 @@ from ..nets import Net
 from ..parts.contract import Borrowed
 from ..parts.python_state import has_hooks, is_capturable
 from ..runtime import first_tensor
+from .losses import parts_with_losses
 from .request import SMALL, Curve, Request, draws_of, value_at
 
 HIDING = 0.125  #: with `missing=True`, this share of the rows lose random cells
@@ -56,6 +57,7 @@ class Plan:
     free_bits: float = 0.0
     compiled: bool = False
     hiding: float = 0.0  #: the share of each batch's rows that lose random cells
+    penalty: str | None = None  #: its name
 
     def captured_sizes(self) -> list[int]:
         """The sizes of the batches whose step is captured. An epoch's short last batch comes only once in each."""
@@ -75,7 +77,7 @@ def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: 
     cells = width * plan.batch_size * plan.draws
     light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and width < CAPTURE_WIDTH
     repays_capture = light and plan.epochs * plan.steps >= CAPTURE_STEPS and not isinstance(request.objective, ELBO)
-    captured = repays_capture and may_record(model, plan.only)
+    captured = repays_capture and may_record(model, request)
     if request.compile:
         _require_compilable(model, request)
     # Compiled code rounds otherwise, so a resumed run does as it did. One that may stop early has no known length.
@@ -93,10 +95,10 @@ def _require_compilable(model: Model, request: Request) -> None:
     device = first_tensor(model).device.type
     if isinstance(request.objective, ELBO):
         raise ValueError("compile=True cannot record a Pyro ELBO, which reads its loss in Python: use objective='elbo'")
-    if not may_record(model, request.only):
+    if not may_record(model, request):
         raise ValueError(
-            "compile=True needs a step that can be recorded: the model and each of its parts must be capturable, "
-            "and have no hooks"
+            "compile=True needs a step that can be recorded: the model, each of its parts and any penalty must be "
+            "capturable, and have no hooks"
         )
     if device not in ("cpu", "cuda"):
         raise ValueError(f"compile=True works on a CPU or with CUDA, not on {device!r}")
@@ -105,20 +107,19 @@ def _require_compilable(model: Model, request: Request) -> None:
 
 
 def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
-    count, draws, own_loss = len(rows), draws_of(request.objective), tracer.structure.own_loss
+    count, draws = len(rows), draws_of(request.objective)
     objective = "elbo" if draws == 1 else "iwae"
     if isinstance(request.objective, ELBO):
-        if own_loss:
-            raise ValueError("the prior has a loss of its own, which a Pyro ELBO cannot follow: use objective='elbo'")
+        if kinds := [kind for kind in parts_with_losses(tracer) if kind != "decoder"]:
+            raise ValueError(
+                f"the {kinds[0]} has a loss of its own, which a Pyro ELBO cannot follow: use objective='elbo'"
+            )
         objective, draws = type(request.objective).__name__, request.objective.num_particles
     elif tracer.structure.discrete:
         draws = max(draws, 2)  # each is the baseline of the other's gradient
-    if (names := tracer.structure.enumerated) and not isinstance(request.objective, TraceEnum_ELBO):
-        raise ValueError(
-            f"the site {names[0]!r} asks for enumeration, which only Pyro's own ELBO does: pass "
-            "objective=pyro.infer.TraceEnum_ELBO(), or take enumerate out of the site's infer to have it drawn"
-        )
-    if request.only and not tracer.structure.uses_prior:
+    if not isinstance(request.objective, TraceEnum_ELBO):
+        tracer.refuse_enumeration()
+    if request.only and "prior" not in tracer.structure.used:
         raise ValueError("only='prior' has nothing to train: this model does not call self.prior")
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:
         raise ValueError(f"batch_size is {request.batch_size}, but the loader's is {rows.batch_size}: give one")
@@ -155,9 +156,16 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         only=request.only,
         precision=request.precision,
         free_bits=float(request.free_bits),
-        hiding=HIDING if tracer.model.missing and tracer.structure.data_site == "x" and not request.only else 0.0,
+        penalty=None
+        if request.penalty is None
+        else getattr(request.penalty, "__name__", type(request.penalty).__name__),
+        hiding=0.0 if request.only else hiding_for(tracer),
         **(default_optimizer if ours else {}),
     )
+
+
+def hiding_for(tracer: Tracer) -> float:
+    return HIDING if tracer.model.missing and tracer.structure.data_site == "x" else 0.0
 
 
 def _advice(tracer: Tracer, rows: int, only: str | None) -> dict[str, Any]:
@@ -173,12 +181,13 @@ def _recorded(name: str, value: float | Curve) -> float | tuple[float, ...]:
     return tuple(value_at(name, value, tenth / 10) for tenth in range(11)) if callable(value) else float(value)
 
 
-def may_record(model: Model, only: str | None) -> bool:
+def may_record(model: Model, request: Request) -> bool:
     """Whether all that a step runs, as it is now, is free of Python that a replay would skip."""
     parts = list(model.parts.values())
     modules = list(model.children())
-    if only and not model.overrides_statement():
+    if request.only and not model.overrides_statement():
         modules = [model.prior, *(v.encoder for v in vars(model.prior).values() if isinstance(v, Borrowed))]
     # A subclass's `capturable = True` vouches for the modules that it adds, but each part speaks for itself.
     capturable = all(is_capturable(module, vouched=module not in parts) for module in modules)
+    capturable &= getattr(request.penalty, "capturable", request.penalty is None)
     return model.capturable and capturable and not has_hooks(model)

@@ -31,6 +31,7 @@ class Request:
     precision: str = "auto"
     free_bits: float = 0.0
     compile: bool | None = None
+    penalty: Callable | None = None
     own_loop: bool = False  #: the caller takes the steps, so without `epochs` the run has no known end
 
     def __post_init__(self) -> None:
@@ -59,6 +60,10 @@ class Request:
             raise ValueError(f"only must be 'prior' or None, not {self.only!r}")
         if self.only and (self.objective != "elbo" or self.beta != 1 or self.warmup or self.free_bits):
             raise ValueError("only='prior' maximises the plain ELBO: leave out objective, beta, warmup and free_bits")
+        if self.penalty is not None and not callable(self.penalty):
+            raise TypeError("penalty must be a function of (vae, x, z) that gives one number for the batch")
+        if self.penalty is not None and (self.only or isinstance(self.objective, ELBO)):
+            raise ValueError("penalty goes with objective='elbo' or 'iwae', on the whole model: leave out the others")
         if self.optimizer is not None and not callable(self.optimizer):
             raise TypeError("optimizer must be a function, such as lambda p: torch.optim.Adam(p, lr=1e-3)")
         if self.optimizer is not None and self.lr is not None:
@@ -73,7 +78,7 @@ class Request:
     def stated(self) -> list[str]:
         """The fields of a `Plan` that follow from what the caller said, and from no default that may change."""
         optional = ("epochs", "batch_size", "lr", "warmup", "patience")
-        always = ["objective", "draws", "beta", "only", "precision", "optimizer", "free_bits"]
+        always = ["objective", "draws", "beta", "only", "precision", "optimizer", "free_bits", "penalty"]
         return always + [name for name in optional if getattr(self, name) is not None]
 
 

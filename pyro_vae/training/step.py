@@ -15,6 +15,7 @@ from ..backends.kernels import FastProducts
 from ..data import Batch, Selection
 from ..inference.tracer import Tracer
 from ..limits import integer
+from ..parts.past import take_back
 from ..runtime import cpu_by_default, first_tensor, keeps_statistics, mode, on_its_device, running, turn
 from .objectives import Objective, PriorObjective, StockObjective
 from .optimizer import AdamW, UserOptimizer
@@ -23,8 +24,8 @@ from .processes import Processes
 from .request import Request
 from .schedule import Schedule
 
-#: What each step measures, after the gradients in the same buffer. The first three are sums over the rows.
-FIGURES = ("negative_elbo", "kl", "objective", "rows", "skipped")
+#: What each step measures, after the gradients in the same buffer. The objective's named losses come before the last.
+FIGURES = ("negative_elbo", "kl", "measured", "objective", "rows", "skipped")
 
 
 class Trainer(SVI):
@@ -50,12 +51,21 @@ class Trainer(SVI):
             self.objective = StockObjective(tracer, self.kl_weight, request.objective)
         else:
             self.objective = Objective(
-                tracer, self.kl_weight, plan.draws, plan.objective == "iwae", plan.free_bits, plan.hiding
+                tracer,
+                self.kl_weight,
+                plan.draws,
+                plan.objective == "iwae",
+                plan.free_bits,
+                plan.hiding,
+                request.penalty,
             )
 
+        self.losses = [name for name in self.objective.names() if plan.only in (None, name)]
+        self.names = (*FIGURES[:-1], *self.losses, FIGURES[-1])
+
         counts = [weight.numel() for weight in self.weights]
-        self.buffer = anchor.new_zeros(sum(counts) + len(FIGURES))
-        self.gradient, self.figures = self.buffer.split([sum(counts), len(FIGURES)])
+        self.buffer = anchor.new_zeros(sum(counts) + len(self.names))
+        self.gradient, self.figures = self.buffer.split([sum(counts), len(self.names)])
         # A fused optimizer takes it for granted that a gradient is laid out like its parameter.
         self.grads = [
             flat.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride())
@@ -66,7 +76,7 @@ class Trainer(SVI):
         super().__init__(vae.model, vae.guide, optimizer, self.objective)
 
         self.totals = torch.zeros_like(self.figures, dtype=torch.float32 if anchor.is_mps else torch.float64)
-        self.one_skip = self.totals.new_tensor([name == "skipped" for name in FIGURES])
+        self.one_skip = self.totals.new_tensor([name == "skipped" for name in self.names])
         self.before_skip = self.totals.new_zeros(())  # how many steps in `totals` came before the first skipped one
         self.streak = anchor.new_zeros(())  # how many steps in a row have been skipped
         # A batch norm learns in the forward pass, before anyone knows whether that was finite.
@@ -124,6 +134,9 @@ class Trainer(SVI):
         vae = self.vae
         with running(vae, training=True, bf16=self.plan.bf16), mode(nn.ModuleList(self._resting()), False):
             self._catch_up()
+            for kind, part in vae.parts.items():
+                if self.plan.only in (None, kind):
+                    take_back(part)
             self.prepared = True
             try:
                 yield
@@ -137,8 +150,8 @@ class Trainer(SVI):
         return Trainer(Tracer(self.vae), self.plan, self.schedule.request, self.processes)
 
     def read_totals(self) -> dict[str, float]:
-        """The sums of `FIGURES` over the steps since `reset_totals`."""
-        return dict(zip(FIGURES, self.totals.tolist(), strict=True))
+        """The sums of the figures over the steps since `reset_totals`."""
+        return dict(zip(self.names, self.totals.tolist(), strict=True))
 
     def reset_totals(self) -> None:
         self.totals.zero_()
@@ -172,7 +185,7 @@ class Trainer(SVI):
             raise ValueError("a callback froze, added or replaced weights: do that between two calls of fit")
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad
-        snapshot, records = self.vae.snapshot(), may_record(self.vae, self.plan.only)
+        snapshot, records = self.vae.snapshot(), may_record(self.vae, self.schedule.request)
         if snapshot != self.snapshot:
             records &= self.number != self.snapshot_step + 1  # or a model that keeps changing is recorded each time
             self.snapshot, self.snapshot_step = snapshot, self.number
@@ -220,8 +233,9 @@ class Trainer(SVI):
         else:
             loss = self.objective.measure(self.model, self.guide, x, y)
             grads = torch.autograd.grad(loss.surrogate / self.plan.batch_size, self.weights, materialize_grads=True)
-        counts = (torch.full_like(loss.kl, count) for count in (x.shape[0], 0))
-        self.figures.copy_(torch.stack([loss.negative_elbo, loss.kl, loss.surrogate.detach(), *counts]))
+        rows, zero = (torch.full_like(loss.kl, count) for count in (x.shape[0], 0))
+        figures = loss.negative_elbo, loss.kl, loss.measured, loss.surrogate.detach(), rows
+        self.figures.copy_(torch.stack([*figures, *(loss.named.get(name, zero) for name in self.losses), zero]))
         return grads
 
     def _differentiate(self, x: Tensor, y: Tensor | None = None) -> None:

@@ -1,12 +1,28 @@
 """The matrix of an AnnData, in memory or in a file. The library is recognised, and never imported."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from ...data.containers import Named, column_positions
+
 
 def is_annotated(data: Any) -> bool:
     return hasattr(type(data), "var_names")
+
+
+class Annotated(Named):
+    """An AnnData, whose genes are matched by name."""
+
+    spare = True
+    names: list[Hashable]
+
+    def __init__(self, data: Any):
+        self.data, self.names = data, list(data.var_names)
+
+    def array(self, columns: list[Hashable] | None, spare: bool) -> "Matrix":
+        return Matrix(self.data, None if columns is None else column_positions(self.names, columns, spare))
 
 
 class Matrix:

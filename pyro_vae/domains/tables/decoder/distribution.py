@@ -8,20 +8,20 @@ import torch
 from torch import Size, Tensor
 from torch.distributions import constraints
 
-from ...distributions import SelfCompleting
-from ...runtime import uses_dropout
+from ....distributions import SelfCompleting
+from .facts import Cells
 from .forecast import Forecast
 from .predictor import Predictor
 
-FROM_Z_ALONE = 0.2  #: in training, the share of the rows whose columns see only z
+FROM_Z_ALONE = 0.2  #: in `loss`, the share of the rows whose columns see only z
 FROM_ANY_OTHERS = 0.36  #: and the share in which each sees a random set of the others
 BLUR = 0.25  #: how near, in spreads, is as usual. By its exact density every value would be odd that is no spike
 
 
-class Rows(SelfCompleting, dist.TorchDistribution):
+class TableDistribution(SelfCompleting, dist.TorchDistribution):
     """Whole rows of a table, given z. NaN is a hole, which has a probability in a column that had some in training.
 
-    The one network answers three questions, and `fit` gives each a share of the rows:
+    The one network answers three questions, and `loss` gives each a share of the rows:
 
     | a column sees | for |
     |---|---|
@@ -43,37 +43,51 @@ class Rows(SelfCompleting, dist.TorchDistribution):
         self.predictor, self.from_z, self.without_z, self.left_out = predictor, from_z, without_z, left_out
         super().__init__(from_z.shape[:-1], Size(predictor.shape), validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Rows":
-        return Rows(self.predictor, self.from_z.expand(*batch_shape, -1), self.without_z, self.left_out)
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "TableDistribution":
+        return TableDistribution(self.predictor, self.from_z.expand(*batch_shape, -1), self.without_z, self.left_out)
 
-    def given_holes(self, holes: Tensor, left_out: Tensor | None) -> "Rows":
-        return Rows(self.predictor, self.from_z, self.without_z, left_out)
+    def given_holes(self, holes: Tensor, left_out: Tensor | None) -> "TableDistribution":
+        return TableDistribution(self.predictor, self.from_z, self.without_z, left_out)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        table, from_z, visible = self.predictor.columns, self.from_z, None
-        if not self.predictor.chained:  # otherwise what the cells hear gives it their leading axes
-            from_z = from_z.expand(*torch.broadcast_shapes(self.batch_shape, value.shape[:-1]), -1)
-        cells = table.read(value, from_z.dtype)
+        return self._score(value, *self._read(value), self.from_z)
+
+    def loss(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's loss in the task that it draws by lot, and whether that is the density itself."""
+        cells, known, visible = self._read(value)
+        if visible is None:  # the columns see only z, whatever the question
+            losses = -self.log_prob(value)
+            return losses, torch.ones_like(losses, dtype=torch.bool)
+        lot, hidden = torch.rand(2, *value.shape[:-1], 1, device=value.device)
+        alone, among = lot > 1 - FROM_Z_ALONE, lot < FROM_ANY_OTHERS
+        # Half lack a few cells, as rows to impute do. The others have all earlier ones, as in `_draw`.
+        drawing = lot < FROM_ANY_OTHERS / 2
+        kept = torch.rand_like(value, dtype=lot.dtype) > torch.where(drawing, hidden.sqrt(), hidden**3)
+        some = _all_but_itself(kept) | (visible & drawing[..., None])
+        visible = torch.where(
+            among[..., None], some & (known & cells.present)[..., None, :], visible & ~alone[..., None]
+        )
+        from_z = self.from_z + (self.predictor.z_gain - 1) * alone * (self.from_z - self.from_z.detach())
+        from_z = torch.where(among, self.without_z, from_z)
+        return -self._score(value, cells, known, visible, from_z), ~(alone | among).squeeze(-1)
+
+    def _read(self, value: Tensor) -> tuple[Cells, Tensor, Tensor | None]:
+        """The cells, which of them count and, if the columns are chained, which each column sees."""
+        table = self.predictor.columns
+        cells = table.read(value, self.from_z.dtype)
         known = cells.present | (table.facts().has_holes > 0)
         known = known if self.left_out is None else known & ~self.left_out
-        if self.predictor.chained:
-            turn = table.ties()[-1]
-            visible = (turn < turn[:, None]) & known[..., None, :]
-        if visible is not None and self.predictor.training and uses_dropout.get():
-            lot, hidden = torch.rand(2, *value.shape[:-1], 1, device=value.device)
-            alone, among = lot > 1 - FROM_Z_ALONE, lot < FROM_ANY_OTHERS
-            # Half lack a few cells, as rows to impute do. The others have all earlier ones, as in `_draw`.
-            drawing = lot < FROM_ANY_OTHERS / 2
-            kept = torch.rand_like(value, dtype=lot.dtype) > torch.where(drawing, hidden.sqrt(), hidden**3)
-            some = _all_but_itself(kept) | (visible & drawing[..., None])
-            visible = torch.where(
-                among[..., None], some & (known & cells.present)[..., None, :], visible & ~alone[..., None]
-            )
-            from_z = from_z + (self.predictor.z_gain - 1) * alone * (from_z - from_z.detach())
-            from_z = torch.where(among, self.without_z, from_z)
+        if not self.predictor.chained:
+            return cells, known, None
+        turn = table.ties()[-1]
+        return cells, known, (turn < turn[:, None]) & known[..., None, :]
+
+    def _score(self, value: Tensor, cells: Cells, known: Tensor, visible: Tensor | None, from_z: Tensor) -> Tensor:
+        if visible is None:  # otherwise what the cells hear gives it their leading axes
+            from_z = from_z.expand(*torch.broadcast_shapes(self.batch_shape, value.shape[:-1]), -1)
         forecast = self.predictor.forecast(from_z, cells, visible)
         terms = (forecast.log_mass(cells) - (2 * cells.reach).log().to(from_z.dtype)) * cells.present
-        if table.has_holes:
+        if self.predictor.columns.has_holes:
             terms = terms + forecast.log_prob_of_holes(cells)
         return (terms * known).sum(-1)
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch.utils.data import Subset
 
-from ..files import PathLike
+from ...files import PathLike
 
 _KEPT_MODES = ("1", "L", "RGB", "RGBA", "I", "F")  #: NumPy reads these as they are
 

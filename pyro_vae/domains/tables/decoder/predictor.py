@@ -3,17 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from ...registry import BuiltIn
-from ...runtime import uses_bf16
+from ....runtime import uses_bf16
 from .chain import Chain
-from .columns import EVERY, Cells, Columns
+from .facts import EVERY, Cells, Columns
 from .forecast import NEVER, Forecast, sizes
 
 
-class Predictor(BuiltIn):
+class Predictor(nn.Module):
     """Joins the columns' facts and the network. The arguments are those of the `table` decoder."""
 
-    capturable = True
     baseline: Tensor
 
     def __init__(

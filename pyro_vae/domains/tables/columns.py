@@ -11,8 +11,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from .frames import Cells, from_objects, plain
-from .labels import Name, text_of
+from ...data.labels import Name, text_of
+from .frames import ColumnValues, from_objects, plain
 
 KINDS = ("real", "integer", "category", "datetime", "duration", "ignore", "empty")
 EPOCH, SECOND = np.datetime64(0, "s"), np.timedelta64(1, "s")
@@ -55,7 +55,7 @@ class Column:
     def error(self, finding: str) -> ValueError:
         return ValueError(f"column {self.name!r} {finding}")
 
-    def encode(self, cells: Cells) -> np.ndarray:
+    def encode(self, cells: ColumnValues) -> np.ndarray:
         """The cells as float64, with NaN for a hole."""
         if cells.holes().all():
             return np.full(len(cells.values), np.nan)
@@ -72,7 +72,7 @@ class Column:
         seconds = (cells.values - EPOCH if self.kind == "datetime" else cells.values) / SECOND
         return shift_clock(seconds, self.zone, to_local=True) if self.local_days else seconds
 
-    def _numbers(self, cells: Cells) -> np.ndarray:
+    def _numbers(self, cells: ColumnValues) -> np.ndarray:
         try:
             if cells.values.dtype.kind in "Mm":
                 raise TypeError
@@ -81,7 +81,7 @@ class Column:
             odd = next((v for v in cells.values[~cells.holes()] if not is_number(v)), example(cells))
             raise self.error(f"holds {odd!r}, but must hold numbers: parse it, as with pandas.to_numeric") from None
 
-    def _positions(self, cells: Cells) -> np.ndarray:
+    def _positions(self, cells: ColumnValues) -> np.ndarray:
         known: dict[Any, int] = {_spaced(level): position for position, level in enumerate(self.levels)}
         for position, level in enumerate(self.levels):
             known |= {text_of(level): position} | ({str(int(level)): position} if type(level) is bool else {})
@@ -95,7 +95,7 @@ class Column:
             raise self.error(f"holds {example(cells)!r}, but the model's has {self.summary()}")
         return positions
 
-    def parse_times(self, cells: Cells) -> Cells:
+    def parse_times(self, cells: ColumnValues) -> ColumnValues:
         """Times from text in the ISO order, which alone is not ambiguous."""
         parsed = {}
         for value in set(cells.values.tolist()) - {None}:
@@ -108,32 +108,32 @@ class Column:
                 ) from None
         return from_objects(map(parsed.get, cells.values))
 
-    def decode(self, numbers: np.ndarray) -> Cells:
+    def decode(self, numbers: np.ndarray) -> ColumnValues:
         """The inverse of `encode`."""
         holes = np.isnan(numbers)
         if self.kind == "category":
             levels = np.array([*self.levels, None], object)
-            return Cells(levels[np.where(holes, -1, numbers).round().astype(np.int64)])
+            return ColumnValues(levels[np.where(holes, -1, numbers).round().astype(np.int64)])
         if self.kind not in ("datetime", "duration"):
             numbers = numbers.round() if self.kind == "integer" else numbers
             if self.form == "decimal":
-                return Cells(np.array([None if v != v else Decimal(repr(v)) for v in numbers.tolist()], object))
-            return Cells(numbers)
+                return ColumnValues(np.array([None if v != v else Decimal(repr(v)) for v in numbers.tolist()], object))
+            return ColumnValues(numbers)
         seconds = shift_clock(numbers, self.zone, to_local=False) if self.local_days else numbers
         times = (seconds * 1e6).round().astype("timedelta64[us]")
         if self.kind == "duration" or self.form is None:
-            return Cells(times if self.kind == "duration" else EPOCH + times, self.zone)
+            return ColumnValues(times if self.kind == "duration" else EPOCH + times, self.zone)
         write = datetime.date if self.form == "date" else lambda time: time.strftime(self.form)
-        return Cells(np.array([time and write(time) for time in (EPOCH + times).tolist()], object))
+        return ColumnValues(np.array([time and write(time) for time in (EPOCH + times).tolist()], object))
 
 
-def labels_of(cells: Cells) -> list[Any]:
+def labels_of(cells: ColumnValues) -> list[Any]:
     """The cells as Python values, with None for a hole."""
     values = cells.values.astype(cells.values.dtype.kind + "8[us]") if cells.values.dtype.kind in "Mm" else cells.values
     return np.where(cells.holes(), None, values.astype(object)).tolist()  # type: ignore[call-overload]
 
 
-def example(cells: Cells) -> Any:
+def example(cells: ColumnValues) -> Any:
     return plain(cells.values[~cells.holes()][:1].astype(object)[0])
 
 

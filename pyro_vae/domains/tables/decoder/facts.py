@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...limits import reserve
-from ...parts.scaling import soften
-from ...registry import BuiltIn
-from .measuring import KNOTS, SPIKES, find_grid, find_knots, find_spikes
+from ....limits import reserve
+from ....parts.scaling import soften
+from .measuring import KNOTS, SPIKES, find_knots, find_spacing, find_spikes
 from .ties import TIES, Ties, find_ties
 
 RAMPS = 12  #: a number's normal score also reaches the network as this many ramps, side by side
@@ -23,7 +22,7 @@ class Facts(NamedTuple):
 
     origin: Tensor
     step: Tensor
-    on_grid: Tensor
+    is_spaced: Tensor
     rounding: Tensor
     low: Tensor
     high: Tensor
@@ -36,7 +35,7 @@ class Facts(NamedTuple):
 class Cells(NamedTuple):
     """Rows as the network and the density read them. A hole has a harmless value."""
 
-    value: Tensor  #: on the column's grid, in float64
+    value: Tensor  #: at one of the column's steps, in float64
     present: Tensor
     reach: Tensor  #: each value stands for all that lie within this distance, which is half a step unless it is blurred
     spike: Tensor  #: which of the column's spikes those are, as one more axis
@@ -44,10 +43,9 @@ class Cells(NamedTuple):
     length: Tensor  #: and how many normal scores they cover
 
 
-class Columns(BuiltIn):
+class Columns(nn.Module):
     """Holds what `measuring` finds, as the bits of float64 numbers, which no cast of the model rounds."""
 
-    capturable = True
     facts_bits: Tensor
     spikes_bits: Tensor
     edges_bits: Tensor
@@ -85,22 +83,26 @@ class Columns(BuiltIn):
                     np.arange(float(levels)),
                     np.bincount(seen.astype(int), minlength=levels)[:levels] + 0.5,
                 )
-                grid, chosen, rest = find_grid(np.arange(2.0)), np.arange(levels if levels <= SPIKES else 0), counts
+                spacing, chosen, rest = (
+                    find_spacing(np.arange(2.0)),
+                    np.arange(levels if levels <= SPIKES else 0),
+                    counts,
+                )
             elif len(values):
-                grid = find_grid(values)
-                chosen, rest = find_spikes(values, counts, grid)
+                spacing = find_spacing(values)
+                chosen, rest = find_spikes(values, counts, spacing)
             else:  # no rows yet: any number will do
                 values, rest = np.sinh(np.linspace(-3, 3, 1000)), np.exp(-(np.linspace(-3, 3, 1000) ** 2)) * 7
-                grid, chosen, counts = find_grid(values), np.arange(0), rest
-            knots = find_knots(values, rest, grid.step)
+                spacing, chosen, counts = find_spacing(values), np.arange(0), rest
+            knots = find_knots(values, rest, spacing.step)
             edges[j, : len(knots[0])], scores[j, : len(knots[0])] = knots
             spikes[j, : len(chosen)] = values[chosen]
             shares[j, : len(chosen)] = counts[chosen] / counts.sum()
             shares[j, -1] = levels > SPIKES if levels else max(1 - shares[j].sum(), 0.01 / counts.sum())
             low, centre, high = np.quantile(values, [0.1, 0.5, 0.9])
             ordinary[:, j] = not levels and ~np.isnan(column) & ~np.isin(column, values[chosen])
-            spread = max((high - low) / 2.5, grid.step)
-            facts[:, j] = (*grid, values[0], values[-1], centre, spread, levels, 0 < len(seen) < len(column))
+            spread = max((high - low) / 2.5, spacing.step)
+            facts[:, j] = (*spacing, values[0], values[-1], centre, spread, levels, 0 < len(seen) < len(column))
         odds = np.zeros((count, TIES))
         arrays = {"facts": facts, "spikes": spikes, "edges": edges, "scores": scores}
         if self.tied:
@@ -122,6 +124,8 @@ class Columns(BuiltIn):
     def misfits(self, x: Tensor) -> list[int]:
         """The columns in which so many of these values lie outside the range that they could not be drawn."""
         facts, x = self.facts(), x.to(self.facts_bits.device)
+        if np.array_equal(torch.stack(facts).cpu(), self._measure(np.empty((0, len(self.levels))))[0]["facts"]):
+            return list(range(len(self.levels)))  # no rows have been measured
         outside = ((x < facts.low - facts.step) | (x > facts.high + facts.step)).sum(0)
         return ((outside > 0.2 * (~x.isnan()).sum(0)) & (outside > 4)).nonzero().flatten().tolist()
 
@@ -133,11 +137,11 @@ class Columns(BuiltIn):
         return _floats(self.spikes_bits)[columns]
 
     def snap(self, x: Tensor, columns: slice = EVERY) -> Tensor:
-        """The nearest values on the columns' grids."""
+        """The nearest values at the columns' steps."""
         facts = self.facts(columns)
         snapped = facts.origin + ((x - facts.origin) / facts.step).round() * facts.step
         snapped = torch.where(facts.rounding > 0, (snapped * facts.rounding).round() / facts.rounding, snapped)
-        return torch.where(facts.on_grid > 0, snapped, x)
+        return torch.where(facts.is_spaced > 0, snapped, x)
 
     def read(self, x: Tensor, dtype: torch.dtype, columns: slice = EVERY, blur: float = 0) -> Cells:
         """With `blur`, a number stands for all within that fraction of its column's spread."""

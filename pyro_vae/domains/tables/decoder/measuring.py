@@ -1,4 +1,4 @@
-"""What the training rows say about each column: its grid, its spikes and its shape."""
+"""What the training rows say about each column: its spacing, its spikes and its shape."""
 
 from typing import NamedTuple
 
@@ -9,17 +9,17 @@ SPIKES = 16  #: the most values of a column that have a probability of their own
 KNOTS = 256  #: the most corners of the line from a column's values to normal scores
 
 
-class Grid(NamedTuple):
+class Spacing(NamedTuple):
     """The values `origin + k * step`."""
 
     origin: float
-    step: float  #: off a grid, the distance within which two values count as one
+    step: float  #: if none exists, the distance within which two values count as one
     exists: bool
     rounding: float = 0.0  #: a power of ten that makes every value whole, or 0
 
 
-def find_grid(values: np.ndarray) -> Grid:
-    """The coarsest grid that holds these sorted, distinct values."""
+def find_spacing(values: np.ndarray) -> Spacing:
+    """The widest spacing that holds these sorted, distinct values."""
     single = bool((values.astype(np.float32) == values).all())
     size = abs(values).max()
     error = np.finfo(np.float32).eps * abs(values) if single else 16 * np.finfo(np.float64).eps * size
@@ -31,25 +31,25 @@ def find_grid(values: np.ndarray) -> Grid:
             break
         if (abs(whole / rounding - values) <= error).all():
             step = np.gcd.reduce(np.diff(whole.astype(np.int64)), initial=0) or 1
-            return Grid(whole[0] / rounding, step / rounding, True, rounding)
+            return Spacing(whole[0] / rounding, step / rounding, True, rounding)
     if len(values) == 1:
-        return Grid(values[0], size / 1000, True)
+        return Spacing(values[0], size / 1000, True)
     gaps = np.diff(values) / np.diff(values).min()  # such as thirds, or pixels over 255
     if gaps.max() < 1e4 and (abs(gaps - gaps.round()) < 1e-3).all():
-        return Grid(values[0], (values[-1] - values[0]) / gaps.round().sum(), True)
+        return Spacing(values[0], (values[-1] - values[0]) / gaps.round().sum(), True)
     low, high = np.quantile(values, [0.25, 0.75])
-    return Grid(values[0], max(1e-5 * (high - low), 1e-14 * size), False)
+    return Spacing(values[0], max(1e-5 * (high - low), 1e-14 * size), False)
 
 
-def find_spikes(values: np.ndarray, counts: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+def find_spikes(values: np.ndarray, counts: np.ndarray, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the values that are far commoner than their neighbours, and the counts without their excess."""
     if len(values) <= SPIKES and counts.sum() >= 3 * len(values):
         return np.arange(len(values)), np.ones(len(values))
-    # The usual count of a grid point, from the four nearest values on each side.
+    # The usual count at a step, from the four nearest values on each side.
     at = np.arange(len(values))
     first, last = (at - 4).clip(min=0), (at + 4).clip(max=len(values) - 1)
     running = np.concatenate([[0], counts.cumsum()])
-    usual = (running[last + 1] - running[first] - counts) / ((values[last] - values[first]) / grid.step).clip(min=1)
+    usual = (running[last + 1] - running[first] - counts) / ((values[last] - values[first]) / spacing.step).clip(min=1)
     stands_out = (counts > 2 * usual + 3 * usual**0.5) & (counts >= max(4, counts.sum() / 2000))
     spikes = np.flatnonzero(stands_out)
     spikes = spikes[np.argsort(-counts[spikes], kind="stable")[:SPIKES]]

@@ -1,4 +1,4 @@
-"""Decoders for counts."""
+"""The decoder that keeps a row's total out of z."""
 
 import math
 from typing import Any
@@ -7,47 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..distributions import bound, likelihoods
-from ..distributions.counts import CountRows, Totals
-from ..limits import reserve
-from ..nets import ResMLP
-from ..parts.network import NetFactory, Shape, shifts
-from ..registry import register_decoder
-from .base import Decoder, smoothed_mean
-
-
-@register_decoder("poisson")
-class Poisson(Decoder):
-    """Counts. A row's total is explained by z alone, like everything else about it."""
-
-    capturable = True
-
-    def start(self, x: Tensor) -> Tensor:
-        return smoothed_mean(x).log()
-
-    def log_mean(self, h: Tensor) -> Tensor:
-        return bound(h, 15) + self.baseline
-
-    def cells(self, h: Tensor) -> Any:
-        return likelihoods.Poisson(self.log_mean(h).exp())
-
-
-@register_decoder("negative_binomial")
-class NegativeBinomial(Poisson):
-    """Overdispersed counts, with variance m + m²/r for a mean m and a learned r for each column."""
-
-    capturable = True
-
-    def __init__(self, latent: int, shape: Shape, net: NetFactory = ResMLP, context: int = 0):
-        super().__init__(latent, shape, net, context)
-        self.dispersion = nn.Parameter(torch.zeros(shape))
-
-    def log_dispersion(self) -> Tensor:
-        return bound(1 + 4 * self.dispersion, 12)  # the factor lets it cross its range in a short run
-
-    def cells(self, h: Tensor) -> Any:
-        log_total = self.log_dispersion()
-        return likelihoods.NegativeBinomial(log_total.exp(), logits=self.log_mean(h) - log_total)
+from ...decoders.poisson import NegativeBinomial
+from ...distributions import bound
+from ...limits import reserve
+from ...nets import ResMLP
+from ...parts.network import NetFactory, Shape, shifts
+from ...registry import register_decoder
+from .distribution import CountRows, Totals
 
 
 @register_decoder("counts")
@@ -57,7 +23,6 @@ class Counts(NegativeBinomial):
     The total has a distribution of its own, which depends only on `y`. A built-in encoder sees only proportions.
     """
 
-    capturable = True
     proportions = True
     conditions_prior = False  # y is a batch, and the batches are to share their embeddings
     COMPONENTS = 4
@@ -85,7 +50,7 @@ class Counts(NegativeBinomial):
         logs = (x.sum(1) + 0.5).log()
         self.total_start[1] = logs.quantile((torch.arange(self.COMPONENTS).to(logs) + 0.5) / self.COMPONENTS)
         self.total_start[2] = (0.25 * logs.std(correction=0) + 0.02).log()
-        if self.effects is not None and (u := self.scaled(y)) is not None:
+        if self.effects is not None and y is not None and (u := self.scaled(y)) is not None:
             # Regress the proportions on y, and then the logs of that fit. For labels this gives each class's own.
             shares, u = x / x.sum(1, keepdim=True).clamp(min=1), u - u.mean(0)
             solve = torch.linalg.pinv(u, rtol=1e-3)

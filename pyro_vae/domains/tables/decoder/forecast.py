@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...distributions import bound
-from ...distributions.likelihoods import log_logistic_mass
-from .columns import Cells, Columns
+from ....distributions import bound
+from ....distributions.likelihoods import log_logistic_mass
+from .facts import Cells, Columns
 from .measuring import SPIKES
 from .ties import TIES
 
@@ -93,7 +93,7 @@ class Forecast:
         return value
 
     def best_guess(self) -> Tensor:
-        """Each number's mean, on its grid, and each category's mode."""
+        """Each number's mean, rounded to its steps, and each category's mode."""
         weights, low, high = self._within_range()
         weights = (weights / weights.sum(-1, keepdim=True)).double()
         levels = (torch.arange(6).to(low) + 0.5) / 6

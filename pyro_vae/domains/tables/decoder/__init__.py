@@ -1,5 +1,5 @@
 """The decoder for tables, whose columns are numbers of any kind or categories, and depend on each other."""
 
-from .decoder import Table
+from .part import Table
 
 __all__ = ["Table"]

@@ -12,14 +12,14 @@ from zuko.flows import Flow
 from zuko.transforms import MonotonicAffineTransform
 from zuko.utils import broadcast
 
-from ..distributions import flows
-from ..limits import MAX_LAYERS, integer
-from ..nets import Net
-from ..nets.grid import Convolution, GridBlock, Places
-from ..parts.network import ContextPart, Shape
-from ..parts.scaling import soften
-from ..registry import register_prior
-from ..runtime import uses_bf16
+from ...distributions import flows
+from ...limits import MAX_LAYERS, integer
+from ...nets import Net
+from ...nets.grid import Convolution, GridBlock, Places
+from ...parts.network import ContextPart, Shape
+from ...parts.scaling import soften
+from ...registry import register_prior
+from ...runtime import uses_bf16
 
 CONTEXT = 64  #: how many numbers about its surroundings a cell's flow gets
 LIMIT = 3  #: the flows' networks see no larger value. Without it some draws grow to infinity
@@ -38,7 +38,6 @@ class Pyramid(ContextPart):
         dropout: The chance that `fit` drops a unit inside a block.
     """
 
-    capturable = True
     zeros: Tensor
 
     def __init__(
@@ -83,7 +82,6 @@ class Level(Net):
     Cells take turns like the squares of a chessboard: the second half also sees the details of the first.
     """
 
-    capturable = True
     first: Tensor
 
     def __init__(self, coarse: Shape, context: int, width: int, blocks: int, transforms: int, dropout: float):

@@ -3,23 +3,27 @@
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..files import is_plain, pack, unpack
+from ...data import Display, Domain, Rows, register_domain
+from ...data.containers import as_array, column_positions, take
+from ...files import is_plain, pack, unpack
+from ...registry import name_of
+from ..arrays import for_columns
 from . import frames
 from .columns import KINDS, Column
-from .containers import as_array, column_positions, take
-from .frames import Cells
+from .frames import ColumnValues
 from .guessing import TYPES, guess_column
-from .layout import Layout
+from .numbers import NumericFrame
 
 
+@register_domain("table")
 @dataclass(frozen=True, repr=False)
-class Table(Layout):
+class TableDomain(Domain):
     """The columns of a frame.
 
     Attributes:
@@ -30,8 +34,23 @@ class Table(Layout):
     library: str | None
     columns: tuple[Column, ...]
 
+    array_like = True
+
     @classmethod
-    def of(cls, data: Any, types: Mapping[Hashable, str]) -> "Table":
+    def detect(  # type: ignore[override]
+        cls, data: Any, arguments: dict[str, Any], named: bool, types: Mapping[Hashable, str] | None = None
+    ) -> Self | None:
+        if name_of(arguments.get("decoder")) in (None, "table"):
+            return cls.of(data, types or {}) if named or types or frames.library_of(data) else None
+        if types or named:
+            raise ValueError(f"{'types' if types else 'that domain'} is for the table decoder: leave out one of them")
+        return None
+
+    def defaults(self, rows: Rows) -> dict[str, Any]:
+        return for_columns(rows)
+
+    @classmethod
+    def of(cls, data: Any, types: Mapping[Hashable, str]) -> Self:
         """The table that a frame or a two-dimensional array is, with these `types` for some of its columns."""
         library, given = frames.library_of(data), _columns(data)
         wanted = {str(name): kind for name, kind in types.items()}
@@ -49,7 +68,7 @@ class Table(Layout):
             stored = {"categorical": False, "dtype": None}
             if library and kind != "ignore":
                 stored = {"categorical": frames.is_categorical(column), "dtype": frames.dtype_of(column)}
-            cells = Cells(np.zeros(1)) if kind == "ignore" else _cells(column)
+            cells = ColumnValues(np.zeros(1)) if kind == "ignore" else _cells(column)
             columns.append(guess_column(name if is_plain(name) else str(name), cells, kind, **stored))  # type: ignore[arg-type]
         table = cls(library, tuple(columns))
         if not table.modelled:
@@ -68,6 +87,28 @@ class Table(Layout):
     def __repr__(self) -> str:
         width = max(len(str(column.name)) for column in self.columns)
         return "\n".join(f"  {c.name!s:<{width}}  {c.kind:<8}  {c.summary()}".rstrip() for c in self.columns)
+
+    def offers(self) -> dict[str, Any]:
+        """For each column: its number of levels, or 0 if it is no category."""
+        return {"categories": tuple(len(column.levels) for column in self.modelled)}
+
+    def display(self, position: int) -> Display:
+        column = self.modelled[position]
+        suffix = " s" if column.kind == "duration" else " UTC" if column.zone and not column.local_days else ""
+        return Display(tuple(map(str, column.levels)), column.kind == "datetime", suffix)
+
+    @staticmethod
+    def unwrap(data: Any) -> Any:
+        return NumericFrame(data) if frames.library_of(data) or frames.is_pandas_series(data) else data
+
+    def read_given(self, position: int, values: list[Any]) -> np.ndarray:
+        column = self.modelled[position]
+        numbers = column.encode(frames.from_objects(values))
+        if column.levels and (new := numbers == len(column.levels)).any():
+            raise column.error(f"cannot be given {values[new.argmax()]!r}. {column.summary()}")
+        if column.kind == "integer" and (numbers % 1 > 0).any():
+            raise column.error("holds integers, so it cannot be given a fraction")
+        return numbers
 
     def trainable(self, x: Tensor) -> Tensor:
         """Which rows are worth training on. A level that the model lacks is an error, since it could not be learned."""
@@ -89,7 +130,7 @@ class Table(Layout):
 
     def _matched(self, data: Any) -> list[tuple[Hashable, int | None, Any]]:
         """The data's columns: each one's name, its position among the modelled ones, and itself."""
-        if hasattr(data, "iloc") and data.ndim == 1:  # one row, or the only column
+        if frames.is_pandas_series(data):  # one row, or the only column
             data = data.to_frame().T if len(self.columns) > 1 else data.to_frame(self.columns[0].name)
         given, names = _columns(data, len(self.columns)), self.names
         if frames.library_of(data):
@@ -105,13 +146,16 @@ class Table(Layout):
         positions = {place: position for position, place in enumerate(places)}
         return [(name, positions.get(k), column) for k, (name, column) in enumerate(given)]
 
-    def restore(self, x: Tensor, like: Any = None, *, filled: bool = False) -> Any:
+    def fill(self, x: Tensor, like: Any) -> Any:
+        return self.restore(x, like, filled=True)
+
+    def restore(self, x: Tensor, like: Any, *, filled: bool = False) -> Any:
         numbers, modelled, library = x.double().numpy(), self.modelled, frames.library_of(like)
         if library is None:
             return self._new_rows(numbers, like, filled)
         made = []
         for name, position, column in self._matched(like):
-            holes = frames.cells_of(column).holes() if filled and position is not None else None
+            holes = frames.values_of(column).holes() if filled and position is not None else None
             if position is not None and (holes is None or holes.all()):
                 dtype = modelled[position].dtype if library == self.library else None
                 column = frames.make_column(library, modelled[position].decode(numbers[:, position]), dtype)
@@ -122,11 +166,11 @@ class Table(Layout):
 
     def _new_rows(self, numbers: np.ndarray, like: Any, filled: bool) -> Any:
         """Rows in the table's own library. An ignored column is left out of a frame, and is NaN in an array."""
-        values, nothing = iter(numbers.T), Cells(np.full(len(numbers), np.nan))
+        values, nothing = iter(numbers.T), ColumnValues(np.full(len(numbers), np.nan))
         cells = [(c, c.decode(next(values)) if c.is_modelled else nothing) for c in self.columns]
         if self.library is None:
             rows = torch.from_numpy(np.stack([found.values.astype(np.float64) for _, found in cells], 1))
-            given = take(as_array(like)).cpu().double().reshape(rows.shape) if filled else rows
+            given = take(as_array(like)).cpu().double().reshape(rows.shape) if filled and like is not None else rows
             return torch.where(given.isnan(), rows, given)
         made = [(c.name, frames.make_column(self.library, found, c.dtype)) for c, found in cells if c.kind != "ignore"]
         return frames.make_frame(self.library, made)
@@ -138,7 +182,7 @@ class Table(Layout):
         return {"library": self.library, "columns": columns}
 
     @classmethod
-    def rebuild(cls, description: dict[str, Any]) -> "Table":
+    def rebuild(cls, description: dict[str, Any]) -> Self:
         columns = [c | {"name": unpack(c["name"], {}), "levels": tuple(c["levels"])} for c in description["columns"]]
         table = cls(description["library"], tuple(Column(**column) for column in columns))
         if table.library not in (None, "pandas", "polars", "pyarrow"):
@@ -164,9 +208,9 @@ def _columns(data: Any, width: int | None = None) -> list[tuple[Hashable, Any]]:
     return list(enumerate(array.reshape(len(array), -1).T))
 
 
-def _cells(column: Any) -> Cells:
+def _cells(column: Any) -> ColumnValues:
     if not isinstance(column, np.ndarray):
-        return frames.cells_of(column)
+        return frames.values_of(column)
     if column.dtype != object:
-        return Cells(column.astype(np.float64))
+        return ColumnValues(column.astype(np.float64))
     return frames.from_objects(column, [isinstance(value, float) and value != value for value in column])

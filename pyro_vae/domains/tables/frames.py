@@ -11,10 +11,10 @@ import narwhals as nw
 import numpy as np
 from narwhals import dependencies
 
-from .labels import Name, text_of
+from ...data.labels import Name, text_of
 
 
-class Cells(NamedTuple):
+class ColumnValues(NamedTuple):
     """A column's values, as float64, datetime64, timedelta64 or objects. A hole is NaN, NaT or None."""
 
     values: np.ndarray
@@ -40,6 +40,10 @@ def library_of(data: Any) -> str | None:
     )
 
 
+def is_pandas_series(data: Any) -> bool:
+    return dependencies.is_pandas_series(data)
+
+
 def columns_of(frame: Any) -> list[tuple[Hashable, Any]]:
     """Each column with its name. They are taken by position, since pandas allows any names, and repeats."""
     if library_of(frame) == "pandas":
@@ -57,43 +61,50 @@ def _series(column: Any) -> nw.Series:
     return nw.from_native(column.rename("cells") if hasattr(column, "iloc") else column, series_only=True)
 
 
-def cells_of(column: Any) -> Cells:
+def python_values(column: Any) -> list[Any]:
+    """Its values, without the holes."""
+    return _series(column).drop_nulls().to_list()
+
+
+def values_of(column: Any) -> ColumnValues:
     series = _series(column)
     dtype = series.dtype
     if dtype.is_integer() or dtype.is_float():
-        return Cells(series.cast(nw.Float64).to_numpy().astype(np.float64, copy=False))
+        return ColumnValues(series.cast(nw.Float64).to_numpy().astype(np.float64, copy=False))
     if isinstance(dtype, (nw.Datetime, nw.Duration)):
         zone = getattr(dtype, "time_zone", None)
         times = (series.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zone else series).to_numpy()
         return (
-            Cells(times, zone) if times.dtype != object else from_objects(series.to_list(), series.is_null().to_numpy())
+            ColumnValues(times, zone)
+            if times.dtype != object
+            else from_objects(series.to_list(), series.is_null().to_numpy())
         )
     return from_objects(series.to_list(), series.is_null().to_numpy())
 
 
-def from_objects(items: Iterable[Any], holes: Any = False) -> Cells:
+def from_objects(items: Iterable[Any], holes: Any = False) -> ColumnValues:
     """Python values as an array of the one kind that they all have, or else as they are."""
     values = np.fromiter(items, object)
     values[np.asarray(holes, bool)] = None
-    present = ~Cells(values).holes()
+    present = ~ColumnValues(values).holes()
     kinds = set(map(type, values[present]))
 
     def all_are(*classes: type) -> bool:
         return all(issubclass(kind, classes) and kind is not bool for kind in kinds)
 
     if all_are(timedelta, np.timedelta64) and kinds:
-        return Cells(values.astype("timedelta64[us]"))
+        return ColumnValues(values.astype("timedelta64[us]"))
     if all_are(Real, Decimal):
-        return Cells(values.astype(np.float64), form="decimal" if Decimal in kinds else None)
+        return ColumnValues(values.astype(np.float64), form="decimal" if Decimal in kinds else None)
     if all_are(date, np.datetime64):
         zoned = {getattr(value, "tzinfo", None) is not None for value in values[present]}
         if zoned == {True}:
             values[present] = [value.astimezone(UTC).replace(tzinfo=None) for value in values[present]]
         if len(zoned) == 1:
-            return Cells(
+            return ColumnValues(
                 values.astype("datetime64[us]"), "UTC" if True in zoned else None, "date" if kinds == {date} else None
             )
-    return Cells(values)
+    return ColumnValues(values)
 
 
 def plain(label: Any) -> Name:
@@ -129,12 +140,12 @@ def _arrow_text(dtype: Any) -> str:
     return pyarrow.schema([("cells", dtype)]).serialize().to_pybytes().hex()
 
 
-def make_column(library: str, cells: Cells, dtype: Any) -> Any:
+def make_column(library: str, cells: ColumnValues, dtype: Any) -> Any:
     """A column with the dtype that `dtype_of` described or, given None, with one that suits the cells."""
     return {"pandas": _to_pandas, "polars": _to_polars, "pyarrow": _to_arrow}[library](cells, dtype)
 
 
-def _to_arrow(cells: Cells, described: str | None) -> Any:
+def _to_arrow(cells: ColumnValues, described: str | None) -> Any:
     import pyarrow
 
     column = pyarrow.array(cells.values, from_pandas=True)
@@ -148,7 +159,7 @@ def _to_arrow(cells: Cells, described: str | None) -> Any:
     return pyarrow.chunked_array([column])
 
 
-def _to_polars(cells: Cells, described: str | None) -> Any:
+def _to_polars(cells: ColumnValues, described: str | None) -> Any:
     import polars
 
     values = cells.values
@@ -160,7 +171,7 @@ def _to_polars(cells: Cells, described: str | None) -> Any:
     return column.cast(polars.read_ipc(io.BytesIO(bytes.fromhex(described))).dtypes[0])
 
 
-def _to_pandas(cells: Cells, described: Any) -> Any:
+def _to_pandas(cells: ColumnValues, described: Any) -> Any:
     import pandas
 
     if isinstance(described, dict) and "arrow" in described:
@@ -179,7 +190,7 @@ def _to_pandas(cells: Cells, described: Any) -> Any:
     return column[~holes].astype(described).reindex(column.index)
 
 
-def _to_categorical(cells: Cells, described: dict[str, Any]) -> Any:
+def _to_categorical(cells: ColumnValues, described: dict[str, Any]) -> Any:
     import pandas
 
     if "closed" in described:
@@ -195,12 +206,12 @@ def _to_categorical(cells: Cells, described: dict[str, Any]) -> Any:
     return pandas.Categorical.from_codes(positions[codes], levels, described["ordered"])
 
 
-def fill(column: Any, cells: Cells) -> Any:
+def fill(column: Any, cells: ColumnValues) -> Any:
     """The column with its holes taken from `cells`. Its dtype and its other values stay exactly as they are."""
-    series, holes = _series(column), cells_of(column).holes()
+    series, holes = _series(column), values_of(column).holes()
     library = series.implementation.name.lower()
     if series.dtype.is_integer():
-        cells = Cells(cells.values.astype(np.float64).round())
+        cells = ColumnValues(cells.values.astype(np.float64).round())
     new = make_column(library, cells, dtype_of(column))
     if library == "pandas":
         return column.reset_index(drop=True).astype(new.dtype).mask(holes, new)

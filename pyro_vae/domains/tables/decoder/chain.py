@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...limits import reserve
-from ...nets import Net
-from ...nets.dense import Linear
-from ...runtime import uses_bf16, uses_dropout
-from .columns import EVERY, FEATURES, Cells
+from ....limits import reserve
+from ....nets import Net
+from ....nets.dense import Linear
+from ....runtime import uses_bf16, uses_dropout
+from .facts import EVERY, FEATURES, Cells
 from .measuring import SPIKES
 
 
@@ -20,8 +20,6 @@ class Chain(Net):
 
     A sum has no order, so any column can be predicted from any others (Uria, Murray and Larochelle, 2014).
     """
-
-    capturable = True
 
     def __init__(self, levels: tuple[int, ...], outputs: int, width: int, blocks: int, dropout: float):
         super().__init__((len(levels), width), (len(levels), outputs))

@@ -7,11 +7,11 @@ import torch
 from torch import Size, Tensor
 from torch.distributions import constraints
 
-from ..distributions import Incomplete, bound
-from ..distributions.likelihoods import log_logistic_mass
-from ..nets import ResMLP
-from ..parts.network import NetFactory, NetworkPart, Shape
-from ..registry import register_decoder
+from ...distributions import Incomplete, bound
+from ...distributions.likelihoods import log_logistic_mass
+from ...nets import ResMLP
+from ...parts.network import NetFactory, NetworkPart, Shape
+from ...registry import register_decoder
 
 WHITE = 255
 UNIT = 64  #: how many levels the network's output of one is worth
@@ -25,7 +25,6 @@ class Pixels(NetworkPart):
     errors of the pixel's earlier channels.
     """
 
-    capturable = True
     baseline: Tensor
     slopes: Tensor
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ...limits import MAX_LAYERS, integer, number
-from ...nets import ResMLP
-from ...parts.network import NetFactory, NetworkPart, Shape
-from ...registry import register_decoder
+from ....limits import MAX_LAYERS, integer, number
+from ....nets import ResMLP
+from ....parts.network import NetFactory, NetworkPart, Shape
+from ....registry import register_decoder
+from .distribution import TableDistribution
 from .predictor import Predictor
-from .rows import Rows
 
 
 @register_decoder("table")
@@ -27,8 +27,6 @@ class Table(NetworkPart):
         z_gain: How many times more z learns from the training rows whose columns see nothing else. More makes `embed`
             hold more, and costs the samples a little.
     """
-
-    capturable = True
 
     def __init__(
         self,
@@ -73,8 +71,16 @@ class Table(NetworkPart):
     def misfits(self, x: Tensor) -> list[int]:
         return self.predictor.columns.misfits(x)
 
-    def forward(self, z: Tensor, y: Tensor | None = None) -> Rows:
+    @property
+    def needs_loss(self) -> bool:
+        return self.predictor.chained
+
+    def loss(self, likelihood: TableDistribution, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Beside the density, it teaches the network to predict a column from z alone, and from any other columns."""
+        return likelihood.loss(x)
+
+    def forward(self, z: Tensor, y: Tensor | None = None) -> TableDistribution:
         from_z = self.run(z, y)
         if not self.predictor.chained:  # then z is all that a cell can go by
-            return Rows(self.predictor, from_z, from_z)
-        return Rows(self.predictor, from_z, self.run(z.new_zeros(z.shape[-1]), y))
+            return TableDistribution(self.predictor, from_z, from_z)
+        return TableDistribution(self.predictor, from_z, self.run(z.new_zeros(z.shape[-1]), y))

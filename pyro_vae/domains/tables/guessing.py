@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ...data.labels import text_of
 from .columns import EPOCH, ISO_TIME, SECOND, Column, example, labels_of, shift_clock
-from .frames import Cells, plain
-from .labels import text_of
+from .frames import ColumnValues, plain
 
 TYPES = ("real", "integer", "category", "datetime", "ignore")
 MAX_LEVELS = 50_000
@@ -30,7 +30,7 @@ _DATE = re.compile(
 _ID = re.compile(r"(?i:(^|[\W_])(id|index|key|uuid)$|^unnamed)|[a-z](Id|ID)$")
 
 
-def guess_column(name: Hashable, cells: Cells, wanted: str | None, *, categorical: bool, dtype: Any) -> Column:
+def guess_column(name: Hashable, cells: ColumnValues, wanted: str | None, *, categorical: bool, dtype: Any) -> Column:
     """The column that these cells are.
 
     Args:
@@ -80,7 +80,7 @@ def _seems_an_id(name: Hashable, values: np.ndarray) -> bool:
     return len(values) >= 10 and (named or consecutive) and len(np.unique(values)) == len(values)
 
 
-def _hashable(column: Column, cells: Cells) -> list[Any]:
+def _hashable(column: Column, cells: ColumnValues) -> list[Any]:
     labels = [label for label in labels_of(cells) if label is not None]
     if odd := [kind for kind in set(map(type, labels)) if kind.__hash__ is None]:
         raise column.error(
@@ -138,7 +138,7 @@ def _kind_of_labels(column: Column, counts: Counter) -> str:
     return "category"
 
 
-def _with_levels(column: Column, cells: Cells) -> Column:
+def _with_levels(column: Column, cells: ColumnValues) -> Column:
     found = {text_of(label): label for label in map(plain, dict.fromkeys(_hashable(column, cells)))}
     if len(found) > MAX_LEVELS:
         raise column.error(
@@ -149,7 +149,7 @@ def _with_levels(column: Column, cells: Cells) -> Column:
     return replace(column, levels=tuple(sorted(levels, key=lambda v: (isinstance(v, str), v))), zone=None, dtype=dtype)
 
 
-def _with_clock(column: Column, cells: Cells) -> Column:
+def _with_clock(column: Column, cells: ColumnValues) -> Column:
     if cells.values.dtype == object:
         text, cells = str(example(cells)).strip(), column.parse_times(cells)
         pattern = "%Y-%m-%d" + {10: "", 16: f"{text[10:11]}%H:%M"}.get(len(text), f"{text[10:11]}%H:%M:%S")

@@ -1,0 +1,7 @@
+"""Tables: the reading of frames, the kinds of their columns, and the `table` decoder."""
+
+from .columns import Column
+from .decoder import Table
+from .domain import TableDomain
+
+__all__ = ["Column", "Table", "TableDomain"]
