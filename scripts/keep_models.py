@@ -13,10 +13,8 @@ from pyro_vae import VAE, files
 
 sys.path.insert(0, "tests")
 from helpers import SMALL, fit, rows, tiny
-from test_counts import cells
-from test_photos import LIGHT, photos
-from test_saving import kept_frame, layout_outputs, outputs, subclass_outputs
-from test_subclasses import LABELLED, TwoLevelVAE
+from kept_outputs import kept_frame, layout_outputs, outputs, subclass_outputs
+from sample_data import LABELLED, LIGHT, TwoLevelVAE, cells, photos
 
 MODELS = [
     ("normal", "diagonal", "bernoulli", "mlp", {"shape": (1, 3, 3)}),

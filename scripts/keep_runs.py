@@ -17,8 +17,8 @@ from pyro_vae.files import FORMAT
 
 sys.path.insert(0, "tests")
 from helpers import stop_at
+from kept_outputs import run_outputs
 from kept_runs import RUNS
-from test_saving import run_outputs
 
 for name, call in RUNS.items():
     kept = Path(f"tests/saved/format-{FORMAT}/runs/{name}")

@@ -5,9 +5,7 @@ import math
 import numpy as np
 import torch
 from helpers import SMALL, fit, repeatably, rows
-from test_counts import BATCHES, cells
-from test_photos import LIGHT, photos
-from test_tables import people
+from sample_data import BATCHES, LIGHT, cells, people, photos
 
 from pyro_vae import VAE, export, plot
 

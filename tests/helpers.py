@@ -1,6 +1,7 @@
 """Small models and data that many tests share."""
 
 import copy
+import math
 import os
 import subprocess
 import sys
@@ -8,14 +9,15 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.distributions import Bernoulli, Independent, Normal, StudentT
+from torch.distributions import Bernoulli, Independent, Normal, StudentT, kl_divergence
 from torch.testing import assert_close
 
 from pyro_vae import VAE
 from pyro_vae.backends.cuda import Recording
 from pyro_vae.backends.replay import Replay
+from pyro_vae.inference.tracer import Tracer
 from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
-from pyro_vae.training import plan
+from pyro_vae.training import Request, plan
 
 ROOT = Path(__file__).parents[1]
 SMALL = {
@@ -164,3 +166,17 @@ class OwnDecoder(nn.Module):
 
     def forward(self, z):
         return Independent(Bernoulli(self.linear(z).sigmoid()), 1)
+
+
+def make_plan(vae, x, **options):
+    return plan.make_plan(Request(**options), Tracer(vae), Tracer(vae).open(x), False)
+
+
+def lattice(latent, reach=12, count=401):
+    ticks = torch.linspace(-reach, reach, count)
+    return torch.cartesian_prod(*[ticks] * latent).reshape(-1, latent), latent * math.log(2 * reach / (count - 1))
+
+
+def exact_kl(vae, x):
+    q = vae.encoder(x).base_dist
+    return kl_divergence(Normal(q.loc, q.scale), Normal(0, 1)).mean(0)

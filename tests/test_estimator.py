@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from helpers import python
+from sample_data import people
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
-from test_tables import people
 
 from pyro_vae.estimator import VAEEstimator
 

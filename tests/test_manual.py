@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, python
 from nbclient import NotebookClient
 from PIL import Image
-from test_photos import photos
+from sample_data import photos
 
 pytestmark = pytest.mark.manual
 SOURCES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("pyro_vae/**/*.py")]

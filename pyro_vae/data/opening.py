@@ -73,9 +73,9 @@ def row_shape(data: Any, layout: Domain | None = None) -> tuple[int, ...]:
     """The shape of one row as it is held, or as a layout reads it. The data has several, and no `y` beside it."""
     array_like, read = layout is None or layout.array_like, as_array if layout is None else layout.read
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
-    if isinstance(data, DataLoader) and batched and data.collate_fn is default_collate:
-        data, batched = data.dataset, False
     if isinstance(data, (DataLoader, Dataset)) or (array_like and holds_items(data)):
+        if isinstance(data, DataLoader) and batched and data.collate_fn is default_collate:
+            data, batched = data.dataset, False
         with seeded(0):
             item = next(iter(data)) if isinstance(data, (DataLoader, IterableDataset)) else unwrapped(data)[0]
         if array_like:

@@ -37,6 +37,10 @@ class Adapter(ZukoToPyro):
         values = support(self.dist)
         return constraints.independent(values, len(self.event_shape) - values.event_dim)
 
+    @property
+    def mean(self) -> Tensor:
+        return self.dist.mean.expand(self.shape())
+
     def __call__(self, shape: Any = ()) -> Tensor:
         return self.rsample(shape) if self.has_rsample else self.sample(shape)
 

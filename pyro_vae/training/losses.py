@@ -56,7 +56,7 @@ class _ScoredByLoss(Adapter):
 
     def log_prob(self, x: Tensor) -> Tensor:
         assert self.loss is not None
-        found = self.loss(self.dist, x)
+        found = self.loss(self.dist.dist if isinstance(self.dist, Adapter) else self.dist, x)
         losses, plain = found if isinstance(found, tuple) else (found, None)
         shape = torch.broadcast_shapes(self.batch_shape, x.shape[: x.ndim - len(self.event_shape)])
         self.plain = None if plain is None else plain.expand(shape)
