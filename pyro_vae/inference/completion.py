@@ -1,10 +1,10 @@
 """The cells of a row that are missing, given those that are not.
 
-A coupled decoder finds them itself. For any other, the guide's draws are weighed (Mattei and Frellsen, 2019).
+A coupled decoder finds them itself. For any other, draws of z are weighed (Mattei and Frellsen, 2019).
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from ..distributions import is_nominal, level_probabilities
 from ..runtime import first_tensor
 from .estimates import check_supports
 from .tracer import Tracer, data_mean
-from .traces import Site
+from .traces import Run, Site
+
+PILOT, REACH = 4, 20  #: the prior's draws can count if one of so many weighs within so many nats of the guide's best
 
 
 def estimate(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
@@ -64,19 +66,39 @@ def _at_embedding(tracer: Tracer, batch: Batch) -> Any:
     return tracer.data_site_at(tracer.structure.split(tracer.embed(batch)), batch)["fn"]
 
 
+def _weighed_runs(tracer: Tracer, batch: Batch, samples: int, size: int = 1) -> Iterator[tuple[Run, Tensor]]:
+    """Runs with their log importance weights: the guide's and, where they can count, as many of the prior's.
+
+    If little of a row is known, its posterior is nearly the prior, whose shape a simple guide cannot take.
+    """
+    best = first_tensor(tracer.model).new_full((len(batch.x),), -math.inf)
+    for run in tracer.runs(batch, samples, size=size):
+        check_supports(tracer, run)
+        log_weights = run.likelihood() - run.total_kl()
+        best = torch.maximum(best, log_weights.amax(0))
+        yield run, log_weights
+    try:
+        pilot = torch.cat([run.likelihood() for run in tracer.prior_runs(batch, min(samples, PILOT), size)])
+    except NotImplementedError:  # the prior cannot draw
+        return
+    if (pilot > best - REACH).any():
+        yield from ((run, run.likelihood()) for run in tracer.prior_runs(batch, samples, size))
+
+
 def _posterior_draws(tracer: Tracer, batch: Batch, samples: int, count: int) -> dict[str, Tensor]:
-    """`count` values of each latent site for each row, chosen among the guide's draws by their importance weights."""
+    """`count` values of each latent site for each row, chosen among draws by their importance weights."""
     values: dict[str, list[Tensor]] = {}
     log_weights = []
-    for run in tracer.runs(batch, samples):
-        check_supports(tracer, run)
-        log_weights.append(run.likelihood() - run.total_kl())
+    for run, weights in _weighed_runs(tracer, batch, samples):
+        log_weights.append(weights)
         for name, site in run.drawn().items():
             values.setdefault(name, []).append(run.by_row(site, site["value"], event=True).to(log_weights[0].dtype))
     running = torch.cat(log_weights).softmax(0).T.cumsum(1)
     # Evenly spaced points, in a random order, repeat fewer draws than independent ones would.
     places = torch.rand(len(running), count, device=running.device).argsort(1)
-    chosen = torch.searchsorted(running, (places + torch.rand_like(running[:, :1])) / count).clamp(max=samples - 1)
+    chosen = torch.searchsorted(running, (places + torch.rand_like(running[:, :1])) / count).clamp(
+        max=running.shape[1] - 1
+    )
     return {name: torch.cat(pieces).take_along_dim(chosen.T[..., None], 0) for name, pieces in values.items()}
 
 
@@ -89,9 +111,8 @@ def _posterior_mean(
     """
     anchor = first_tensor(tracer.model)
     mass_so_far, expected = anchor.new_full((len(batch.x), 1), -math.inf), anchor.new_zeros(())
-    for run in tracer.runs(batch, samples, size=size):
-        check_supports(tracer, run)
-        log_weights = (run.likelihood() - run.total_kl())[..., None]
+    for run, weights in _weighed_runs(tracer, batch, samples, size):
+        log_weights = weights[..., None]
         site = run.model[tracer.data_site()]
         means = run.by_row(site, value_at(site), event=True)
         # Weights that miss one by a rounding error would move a column with a large offset.

@@ -152,6 +152,14 @@ class Tracer:
                 guide = _SharedNoise(self.structure.split(noise[start : start + most]))(self.model.guide)
             yield self.run(batch, min(most, draws - start), stand_in=not self.structure.has_density, guide=guide)
 
+    def prior_runs(self, batch: Batch, draws: int, size: int = 1) -> Iterator[Run]:
+        """As `runs`, with no guide: the model draws its own latents."""
+        most, plates = max(1, self.capacity // (size * len(batch.x))), self.structure.plates
+        for count in (min(most, draws - start) for start in range(0, draws, most)):
+            given, axis = self._spread(batch, count)
+            sites = sample_sites(trace(self.model.model, given, axis, plates.depth))
+            yield Run({}, sites, plates, count, len(batch.x), repeated=axis < count)
+
     def run_at(self, latents: dict[str, Tensor], batch: Batch) -> Run:
         """The guide and the model, with these values for each row's latents."""
         with _Steering(self.structure, len(batch.x), latents):

@@ -185,7 +185,9 @@ def sample_given(model: Model, count: int, y: Tensor | None, given: Any) -> Tens
     tracer, x = Tracer(model), model.schema.partial_rows(given, count)
     tracer.require_own_training("sample with given")
     if y is not None and tracer.structure.coupled and "decoder" not in model.config.conditioned:
-        raise ValueError("with given, a table's cells follow each other and not z, so conditioned must name 'decoder'")
+        raise ValueError(
+            "with given, this decoder's cells follow each other and not z, so conditioned must name 'decoder'"
+        )
     alike = len(x) == 1 and (y is None or bool((y == y[0]).all()))  # then one set of weighted draws serves all rows
     rows = Batch(x, None if y is None else y[:1]) if alike else Batch(x.expand(count, *model.shape), y)
     samples, draws = (min(max(2000, count), 50_000), count) if alike else (300, 1)

@@ -1,7 +1,11 @@
-"""The networks inside the built-in encoders and decoders: `net(in_shape, out_shape)`."""
+"""The networks inside the built-in encoders and decoders: `net(in_shape, out_shape)`.
 
-from .base import Net
-from .conv import Conv
-from .dense import MLP, ResMLP
+Every built-in one can be imported from here, also `Conv`, which the domain of images defines.
+"""
 
-__all__ = ["MLP", "Conv", "Net", "ResMLP"]
+from ..registry import NETS
+from .base import Net as Net
+from .dense import MLP as MLP
+from .dense import ResMLP as ResMLP
+
+__getattr__, __dir__ = NETS.catalogue()

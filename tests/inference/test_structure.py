@@ -516,3 +516,15 @@ def test_a_torch_optimizer_gets_the_parameter_sites_or_a_word():
     assert (vae.param("prior.scale") != 2).all()
     with pytest.warns(UserWarning, match="an optimizer that was made earlier lacks them"):
         Everything().loss(*LABELLED)
+
+
+def test_impute_is_right_where_the_guide_is_far_off():
+    class Lost(Chain):
+        def guide(self, x, y=None):
+            with pyro.plate("batch", len(x)):
+                pyro.sample("top", dist.Normal(6.0, 0.1))
+
+    x, covariance = MARGINAL.mean + torch.tensor([[math.nan, math.nan, 1.0]]), MARGINAL.covariance_matrix
+    expected, vae = MARGINAL.mean[:2] + covariance[:2, 2] / covariance[2, 2], Lost(missing=True)
+    assert_close(vae.impute(x, 20_000)[0, :2], expected, atol=0.05, rtol=0)
+    assert_close(torch.cat(vae.impute(x, draws=3000))[:, :2].mean(0), expected, atol=0.1, rtol=0)

@@ -6,11 +6,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..limits import MAX_LAYERS, integer
-from ..registry import register_net
-from .base import Net, Shape
-from .dense import ResMLP
-from .grid import Convolution, grid_layers
+from ...limits import MAX_LAYERS, integer
+from ...nets.base import Net, Shape
+from ...nets.dense import ResMLP
+from ...nets.grid import Convolution
+from ...registry import register_net
+from .codec import grid_layers
 
 
 class ConvBlock(nn.Module):
