@@ -33,7 +33,11 @@ def choose(data: Any, domain: str | None, hints: dict[str, Any], given: dict[str
 
 def _detect(data: Any, name: str | None, hints: dict[str, Any], given: dict[str, Any]) -> tuple[Domain, Any]:
     """The first layout that a domain finds, and the data as that domain reads it."""
-    hints = {key: value for key, value in hints.items() if value is not None}
+    hints = {
+        key: value
+        for key, value in hints.items()
+        if value is not None and not (isinstance(value, Mapping) and not value)
+    }
     asked = list(reversed(DOMAINS.values())) if name is None else [find_domain(name)]
     if not (able := [domain for domain in asked if _takes(domain.detect, hints)]):
         whose = "any domain" if name is None else f"the domain {name!r}"

@@ -68,7 +68,7 @@ class VAEEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DensityMix
         if hasattr(X, "tocsr") and ((X.data % 1).any() or (X.data < 0).any()):  # as a ColumnTransformer gives them
             given.setdefault("decoder", "table")
         with seeded(self._seed()):
-            vae = VAE.from_data(X, types=self.types or None, **given)
+            vae = VAE.from_data(X, types=self.types, **given)
             vae.fit(X, epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, progress=False)
             self.noise_ = torch.randn(integer("samples", self.samples), vae.latent, dtype=torch.float64).numpy()
         self.vae_, self._n_features_out = vae.cpu().double(), vae.latent

@@ -76,7 +76,7 @@ class VAE(Model):
                 Other keywords go to the domain, such as a table's `types`: for single columns, `real`, `integer`,
                 `category`, `datetime` or `ignore`.
         """
-        ours = {*inspect.signature(Model).parameters, *inspect.signature(cls).parameters}
+        ours = {name for base in cls.__mro__ if issubclass(base, Model) for name in inspect.signature(base).parameters}
         given = {key: value for key, value in arguments.items() if key in ours}
         chosen, rows = choose(data, domain, {key: arguments[key] for key in arguments.keys() - ours}, given)
         vae = cls(**chosen)

@@ -62,34 +62,6 @@ class OrderedCategorical(Categorical):
         return (self.probs * torch.arange(self.probs.shape[-1]).to(self.probs)).sum(-1)
 
 
-def precise(*tensors: Tensor) -> list[Tensor]:
-    """In float32 the terms of a count's density cancel to an error of a nat at counts of a million."""
-    return [tensor.to(torch.float32 if tensor.is_mps else torch.float64) for tensor in tensors]
-
-
-class Poisson(dist.Poisson):
-    """Torch's Poisson, accurate for large counts."""
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        if self._validate_args:
-            self._validate_sample(value)
-        rate, x = precise(self.rate, value)
-        return (x * rate.log() - rate - (x + 1).lgamma()).to(self.rate.dtype)
-
-
-class NegativeBinomial(dist.NegativeBinomial):
-    """Torch's negative binomial, accurate for large counts."""
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        if self._validate_args:
-            self._validate_sample(value)
-        # The shape and the counts repeat along the axes of draws, and log-gamma is slow: skip the repeats.
-        total = self.total_count[tuple(slice(None if stride else 1) for stride in self.total_count.stride())]
-        total, logits, x = precise(total, self.logits, value)
-        ways = (total + x).lgamma() - total.lgamma() - (x + 1).lgamma()
-        return (ways + x * logits - (total + x) * (1 + logits.exp()).log()).to(self.logits.dtype)
-
-
 def log_logistic_mass(start: Tensor, stop: Tensor, length: Tensor) -> Tensor:
     """log(σ(stop) − σ(start)). Given the `length` between them, it is exact for a narrow cell and in the tails."""
     # The difference is σ(stop) σ(−start) (1 − exp(−length)). Past 30 a factor is one, and torch is slow to find out.

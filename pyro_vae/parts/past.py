@@ -36,7 +36,8 @@ def past_of(part: nn.Module) -> Past:
 
 def lend(part: nn.Module) -> None:
     """Note that stock Pyro has the part's weights, and may train them."""
-    if (past := past_of(part)).lent is None:
+    # Under `torch.func` they are stand-ins, which have no values to read.
+    if (past := past_of(part)).lent is None and all(isinstance(weight, nn.Parameter) for weight in part.parameters()):
         past.lent = _checksum(part)
 
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from pyro_vae import VAE
 from pyro_vae.distributions import likelihoods
+from pyro_vae.domains.counts.likelihoods import NegativeBinomial, Poisson
 
 
 @pytest.mark.parametrize("logit", [-200.0, -20.0, -0.11, -0.05, 0.0, 1e-4, 3.0, 200.0])
@@ -29,8 +30,8 @@ def test_continuous_bernoulli_against_quadrature(logit):
 def test_counts_against_scipy():
     x, mean = torch.tensor([0.0, 3, 1_000_500]), torch.tensor([0.01, 5, 1e6])
     expected = stats.poisson.logpmf(x.double(), mean.double())
-    assert likelihoods.Poisson(mean).log_prob(x).tolist() == pytest.approx(expected, abs=1e-4)
-    found = likelihoods.NegativeBinomial(torch.tensor(50.0), logits=(mean / 50).log()).log_prob(x)
+    assert Poisson(mean).log_prob(x).tolist() == pytest.approx(expected, abs=1e-4)
+    found = NegativeBinomial(torch.tensor(50.0), logits=(mean / 50).log()).log_prob(x)
     assert found.tolist() == pytest.approx(stats.nbinom.logpmf(x.double(), 50, 50 / (50 + mean.double())), abs=1e-3)
 
 

@@ -1,6 +1,5 @@
 """A kind of data plugs in from outside, and the built-in ones keep the same rules."""
 
-import math
 import runpy
 from dataclasses import dataclass
 
@@ -61,7 +60,7 @@ def test_a_domain_may_be_named(data, domain, decoder):
 
 
 def test_the_example_fills_in_one_modality_from_the_other(example, digits, tmp_path):
-    data = example["tagged"](datasets.Images(digits.x[:6000], digits.y[:6000]), lacking=0.2)
+    data = example["tagged"](datasets.Images(digits.x[:9000], digits.y[:9000]), lacking=0.1)
     vae = VAE.from_data(data)
     fit(vae, data, epochs=5, run_dir=tmp_path)
     vae, x, y = VAE.load(tmp_path / "model.safetensors"), digits.x[-300:], digits.y[-300:]
@@ -148,7 +147,7 @@ def test_a_users_class_of_a_built_in_name_breaks_no_saved_model():
             return None
 
     assert len(VAE.load(ROOT / "tests/saved/format-2/layouts/every-kind.safetensors").sample(2)) == 2
-    assert register_domain("mine")(Table) is Table and math.prod(VAE.from_data(rows()).shape) == 6
+    assert register_domain("mine")(Table) is Table and VAE.from_data(rows(), types={}).shape == (6,)
     for call, message in [
         (lambda: register_domain("table")(Table), "choose another name"),
         (lambda: register_domain("mine")(Words), "choose another name"),

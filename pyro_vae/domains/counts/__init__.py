@@ -1,6 +1,7 @@
-"""Counts, as of genes in single cells: AnnData, the `counts` decoder and its defaults."""
+"""Counts, as of genes in single cells: AnnData, the decoders for counts, and the defaults."""
 
 from .decoder import Counts
 from .domain import CountDomain
+from .poisson import NegativeBinomial, Poisson
 
-__all__ = ["CountDomain", "Counts"]
+__all__ = ["CountDomain", "Counts", "NegativeBinomial", "Poisson"]

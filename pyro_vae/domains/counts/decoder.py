@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ...decoders.poisson import NegativeBinomial
 from ...distributions import bound
 from ...limits import reserve
 from ...nets import ResMLP
 from ...parts.network import NetFactory, Shape, shifts
 from ...registry import register_decoder
 from .distribution import CountRows, Totals
+from .poisson import NegativeBinomial
 
 
 @register_decoder("counts")

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Size, Tensor
 from torch.distributions import constraints
 
-from ...distributions.likelihoods import log_logistic_mass, precise
+from ...distributions.likelihoods import log_logistic_mass
+from .likelihoods import precise
 
 FLOOR = 3  #: the least second parameter of a beta, from which on Stirling's series holds to five digits
 

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributions import bound, likelihoods
-from ..nets import ResMLP
-from ..parts.network import NetFactory, Shape
-from ..registry import register_decoder
-from .base import Decoder, smoothed_mean
+from ...decoders.base import Decoder, smoothed_mean
+from ...distributions import bound
+from ...nets import ResMLP
+from ...parts.network import NetFactory, Shape
+from ...registry import register_decoder
+from . import likelihoods
 
 
 @register_decoder("poisson")
