@@ -5,6 +5,9 @@ from torch.distributions import Distribution as _Distribution
 # Importing Pyro turns torch's validation on for the whole process, and importing Zuko turns it off.
 _validating = _Distribution._validate_args
 
+from . import priors  # noqa: E402  # registered before the domains' own
+
+# isort: split
 from . import datasets, domains, export, plot, testing  # noqa: E402
 from .comparison import Comparison, compare  # noqa: E402
 from .data import Domain, register_domain  # noqa: E402
@@ -27,6 +30,7 @@ __all__ = [
     "domains",
     "export",
     "plot",
+    "priors",
     "register_decoder",
     "register_domain",
     "register_encoder",

@@ -196,8 +196,8 @@ def spoiled(value):
         ("bernoulli", (X[0], X[1]), "torch.stack"),
         ("bernoulli", X.split(20), "torch.cat"),
         ("bernoulli", (X, range(49)), "one label for each row"),
-        ("gaussian", pl.DataFrame({"a": [1.0], "when": [datetime.date(2020, 1, 1)]}), "'when' holds datetime64"),
-        ("gaussian", pl.DataFrame({"a": [1.0], "wait": [datetime.timedelta(1)]}), "'wait' holds timedelta64"),
+        ("gaussian", pl.DataFrame({"a": [1.0], "when": [datetime.date(2020, 1, 1)]}), "'when' holds date such"),
+        ("gaussian", pl.DataFrame({"a": [1.0], "wait": [datetime.timedelta(1)]}), "'wait' holds timedelta such"),
         ("gaussian", pa.table({"a": [1.0, 2], "town": [None, "1.5"]}), "'town' holds text"),
         ("bernoulli", Listed(spoiled(math.nan)), "row 41 holds NaN.*missing=True"),
         ("gaussian", np.ma.masked_equal(spoiled(-99).numpy(), -99), "row 41 holds NaN"),
@@ -419,7 +419,9 @@ def test_draws_and_anomalies_with_independent_cells(decoder):
     assert error < 0.65 * truth.var() and (copies.mean(0) - truth)[holes].square().mean() < 1.2 * error
     if decoder == "gaussian":  # the noise has a variance of one, and the level is known to within about a fifth
         assert copies.var(0)[holes].mean() == pytest.approx(1.2, abs=0.2)
-        assert vae.sample(500, given={0: 4.0})[:, 1].mean() == pytest.approx(3.2, abs=0.4)
+        many = vae.sample(200_000)
+        filtered = many[(many[:, 0] - 4).abs() < 0.2, 1]
+        assert vae.sample(5000, given={0: 4.0})[:, 1].mean() == pytest.approx(filtered.mean().item(), abs=0.15)
     shuffled = truth.gather(0, torch.rand_like(truth).argsort(0))
     assert (vae.anomaly(shuffled) > vae.anomaly(truth).median()).float().mean() > 0.8
     assert abs(vae.anomaly(holed).mean() - vae.anomaly(truth).mean()) < 0.25
