@@ -276,14 +276,25 @@ class VAE(Model):
         return self.schema.restore(verbs.decode(self, n, verbs.chosen_y(self, y, n)))
 
     @cpu_by_default
-    def sample(self, n: int, y: Any = None, *, given: Mapping[Hashable, Any] | None = None) -> Any:
+    def sample(
+        self,
+        n: int,
+        y: Any = None,
+        *,
+        given: Mapping[Hashable, Any] | None = None,
+        where: Callable[[Any], Any] | None = None,
+    ) -> Any:
         """`n` draws from the model: as `generate`, with the decoder's noise.
 
-        `given` fixes some columns of a table, each to one value or to one for each row.
+        Args:
+            n: How many.
+            y: One label or context, or one for each row.
+            given: Fixes some columns of a table, each to one value or to one for each row. None is a hole.
+            where: Keeps only the rows for which it is true. It gets many rows at once, as this method gives them.
         """
         n = integer("n", n, 0)
         return self.schema.restore(
-            verbs.sample_given(self, n, verbs.chosen_y(self, y, n), {} if given is None else given)
+            verbs.sample(self, n, verbs.chosen_y(self, y, n), {} if given is None else given, where)
         )
 
     @cpu_by_default

@@ -134,8 +134,8 @@ class Schema:
             return in_order_of(like, x, self.columns)
         return (how or self.domain.restore)(x, like)
 
-    def partial_rows(self, given: Mapping[Hashable, Any], count: int) -> Tensor:
-        """One row, or `count` of them, with the `given` value or values in some columns and NaN in the others."""
+    def partial_rows(self, given: Mapping[Hashable, Any], count: int) -> tuple[Tensor, Tensor]:
+        """One row, or `count` of them, with the `given` values and NaN elsewhere, and which cells are given."""
         names = [str(name) for name in self.columns or range(math.prod(self.shape))]
         found = {}
         for name, value in given.items():
@@ -143,18 +143,20 @@ class Schema:
                 raise ValueError(f"given has {name!r}, but the model's columns are {reprlib.repr(names)}")
             value = value.tolist() if isinstance(value, Tensor) else value
             position, several = names.index(str(name)), isinstance(value, Sized) and not isinstance(value, str)
-            asked = list(np.asarray(value, object).reshape(-1)) if several else [value]
+            cells = value if isinstance(value, np.ndarray) else np.asarray(value, object)  # its dates stay dates
+            asked = list(cells.reshape(-1)) if several else [value]
             found[position] = values = self.domain.read_given(position, asked)
             if len(values) not in (1, count):
                 raise ValueError(
                     f"{self.name(position)} is given {len(values)} values, but needs one, or {count}: one for each row"
                 )
-            if not np.isfinite(values).all():
-                raise ValueError(f"{self.name(position)} cannot be given {asked[np.isfinite(values).argmin()]!r}")
+            if np.isinf(values).any():
+                raise ValueError(f"{self.name(position)} cannot be given {asked[np.isinf(values).argmax()]!r}")
         x = np.full((max(map(len, found.values())), len(names)), np.nan)
         for position, values in found.items():
             x[:, position] = values
-        return torch.from_numpy(x).reshape(-1, *self.shape)
+        cells = np.isin(np.arange(len(names)), list(found))
+        return torch.from_numpy(x).reshape(-1, *self.shape), torch.from_numpy(cells).reshape(self.shape)
 
     @property
     def y_width(self) -> int:

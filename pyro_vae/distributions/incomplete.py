@@ -18,10 +18,14 @@ class Incomplete:
 
 
 class SelfCompleting(Incomplete):
-    """One that finds missing cells from the others, with no need to weigh draws of z. It is asked at the embeddings."""
+    """One that finds missing cells from the others, with no need to weigh draws of z."""
 
-    def complete(self, x: Tensor, holes: bool = False) -> Tensor:
-        """`x`, with its NaN cells drawn given the others. With `holes` a draw may be NaN, as in the data."""
+    def complete(self, x: Tensor) -> Tensor:
+        """`x`, with its NaN cells drawn given the others."""
+        raise NotImplementedError
+
+    def draw_given(self, x: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+        """A draw in which the `given` columns are as in `x`, and its log importance weight, at draws from the prior."""
         raise NotImplementedError
 
     def best_guess(self, x: Tensor) -> Tensor:

@@ -42,18 +42,15 @@ def estimate(tracer: Tracer, batch: Batch, samples: int) -> Tensor:
     return torch.cat(list(tracer.on_device(batch, modes, samples * levels)))
 
 
-def complete(tracer: Tracer, batch: Batch, samples: int, draws: int, *, holes: bool = False) -> Tensor:
-    """Copies of the rows with their NaN cells drawn, of shape `(draws, rows, ...)`, on the CPU.
-
-    With `holes`, a decoder that models them may draw NaN again.
-    """
+def complete(tracer: Tracer, batch: Batch, samples: int, draws: int) -> Tensor:
+    """Copies of the rows with their NaN cells drawn, of shape `(draws, rows, ...)`, on the CPU."""
     rows, pieces = len(batch.x), []
     latents = {} if tracer.structure.coupled else _posterior_draws(tracer, batch, samples, draws)
     most = max(1, tracer.drawing_capacity // rows)
     for start in range(0, draws, most):
         copies = batch.pick(torch.arange(min(most, draws - start) * rows) % rows)
         if tracer.structure.coupled:
-            pieces.append(_at_embedding(tracer, copies).complete(copies.x, holes).cpu())
+            pieces.append(_at_embedding(tracer, copies).complete(copies.x).cpu())
         else:
             site = tracer.data_site_at(
                 {name: z[start : start + most].flatten(0, 1) for name, z in latents.items()}, copies

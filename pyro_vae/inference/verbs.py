@@ -20,7 +20,7 @@ from ..parts.initializing import check_units
 from ..parts.python_state import is_built_in
 from ..progress import Bar
 from ..runtime import CPU, first_tensor, is_ours, running, warn
-from . import completion
+from . import completion, conditioning
 from .anomalies import Anomalies
 from .estimates import active_units, check_normalised, check_rows_apart, estimates
 from .relabelling import Relabelling
@@ -142,7 +142,11 @@ def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
         raise ValueError("impute needs a model built with missing=True")
     tracer, copies = Tracer(model), 1 if draws is None else integer("draws", draws)
     tracer.require_own_training("impute")
-    count = _weighed(tracer, max(integer("samples", samples), 5 * copies if draws else 1))
+    count = max(integer("samples", samples), 5 * copies if draws else 1)
+    if tracer.structure.coupled:  # then no draws of z are weighed
+        count = 1
+    else:
+        tracer.require_density()
 
     def compute(batch: Batch) -> Tensor:
         exact = torch.float64 if tracer.structure.coupled else first_tensor(model).dtype
@@ -166,38 +170,48 @@ def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
     return filled
 
 
-def _weighed(tracer: Tracer, samples: int) -> int:
-    """How many of the guide's draws are weighed for a row with holes. A coupled decoder needs none."""
-    if tracer.structure.coupled:
-        return 1
-    tracer.require_density()
-    return samples
-
-
-def sample_given(model: Model, count: int, y: Tensor | None, given: Any) -> Tensor:
-    """Draws from the model in which some columns have the `given` values."""
+def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callable[[Any], Any] | None) -> Tensor:
+    """Draws from the model in which some columns have the `given` values, and for which `where` is true."""
     if not isinstance(given, Mapping):
         raise TypeError('given must be a dict of columns and their values, such as {"job": "fixed"}')
-    if not given or not count:
-        return decode(model, count, y, sample=True)
-    if not model.missing:
+    if where is not None and not callable(where):
+        raise TypeError('where must be a function of the rows, such as lambda rows: rows["age"] > 60')
+    if given and not model.missing:
         raise ValueError("given needs a model built with missing=True, as VAE.from_data builds one for a table")
-    tracer, x = Tracer(model), model.schema.partial_rows(given, count)
-    tracer.require_own_training("sample with given")
-    if y is not None and tracer.structure.coupled and "decoder" not in model.config.conditioned:
-        raise ValueError(
-            "with given, this decoder's cells follow each other and not z, so conditioned must name 'decoder'"
-        )
+    partial = model.schema.partial_rows(given, count) if given and count else None
+
+    def draw(places: Tensor) -> Tensor:
+        own_y = y if y is None or len(y) == 1 else y[places]
+        if partial is None:
+            return decode(model, len(places), own_y, sample=True)
+        x, cells = partial
+        return _blank_unknown(model, _sample_given(model, len(places), x if len(x) == 1 else x[places], own_y, cells))
+
+    if where is None or not count:
+        return draw(torch.arange(count))
+    return conditioning.passing(draw, lambda x: where(model.schema.restore(x.clone())), count)
+
+
+def _sample_given(model: Model, count: int, x: Tensor, y: Tensor | None, given: Tensor) -> Tensor:
+    """`count` draws whose `given` cells are as in `x`. That and `y` each have one row, or one for each draw."""
+    tracer = Tracer(model)
     alike = len(x) == 1 and (y is None or bool((y == y[0]).all()))  # then one set of weighted draws serves all rows
-    rows = Batch(x, None if y is None else y[:1]) if alike else Batch(x.expand(count, *model.shape), y)
+    rows = 1 if alike else count
+    wanted = Batch(x.expand(rows, *model.shape), None if y is None else y[:rows].expand(rows, *y.shape[1:]))
+    if tracer.structure.coupled:
+        with running(model):
+            return conditioning.weighed_rows(tracer, wanted, given, count)
+    if (holes := (x.isnan() & given).flatten(1).any(0)).any():
+        name = model.schema.name(int(holes.nonzero()[0]))
+        raise ValueError(f"{name} cannot be given a hole, since this decoder draws none")
+    tracer.require_density()
     samples, draws = (min(max(2000, count), 50_000), count) if alike else (300, 1)
-    samples = _weighed(tracer, samples)
 
     def compute(batch: Batch) -> Tensor:
-        found, x = completion.complete(tracer, batch, samples, draws, holes=True), batch.x.cpu()
+        found, x = completion.complete(tracer, batch, samples, draws), batch.x.cpu()
         return torch.where(x.isnan(), found, x).to(found.dtype).transpose(0, 1)
 
-    return _blank_unknown(model, per_row(tracer, tracer.open(rows), compute, samples).flatten(0, 1))
+    return per_row(tracer, tracer.open(wanted), compute, samples).flatten(0, 1)
 
 
 def _blank_unknown(model: Model, x: Tensor) -> Tensor:

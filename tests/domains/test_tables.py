@@ -33,6 +33,11 @@ def trained():
     return vae
 
 
+@pytest.fixture(scope="module")
+def many(trained):
+    return repeatably(trained.sample, 200_000)
+
+
 def test_samples_are_valid(trained):
     real, drawn = people(), repeatably(trained.sample, 20_000)
     assert drawn.dtypes.equals(real.dtypes) and set(drawn.job) == set(real.job) and set(drawn.zip) == set(real.zip)
@@ -55,6 +60,60 @@ def test_given_columns_steer_the_others(trained):
     for given, cause in [({"job": "vet"}, "'job'.*'vet'"), ({"pay": 1}, "'pay'"), ({"wage": [1, 2]}, "2 values")]:
         with pytest.raises(ValueError, match=cause):
             trained.sample(3, given=given)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"hours": 45}, {"height": None}, {"state": "s2", "job": "cook"}, {"total": 20.0}, {"zip": "00025", "bonus": 0}],
+    ids=str,
+)
+def test_given_agrees_with_filtering(trained, many, given):
+    def matches(rows, slack=0):
+        tests = [
+            rows[c].isna() if v is None else (rows[c] - v).abs() <= slack if c == "total" else rows[c] == v
+            for c, v in given.items()
+        ]
+        return np.all(tests, 0)
+
+    def features(rows):
+        rules = {"adds": np.isclose(rows.total, rows.wage + rows.bonus), "lies": rows.state.str[1] == rows.zip.str[3]}
+        rows = rows.assign(wage=np.log(rows.wage), bonus=rows.bonus == 0, hole=rows.height.isna(), **rules).fillna(
+            {"height": 0}
+        )
+        return pd.get_dummies(rows.drop(columns=["total", "zip"]), columns=["job", "state"]).astype(float)
+
+    drawn, filtered = repeatably(trained.sample, 2000, given=given), many[matches(many, 0.2)]
+    assert matches(drawn).all() and len(filtered) > 300 and drawn.dtypes.equals(many.dtypes)
+    both = features(pd.concat([drawn, filtered]))
+    error = both.std() * math.sqrt(1 / len(drawn) + 1 / len(filtered))
+    assert ((both[:2000].mean() - both[2000:].mean()).abs() <= 4.5 * error + 0.003).all()
+
+
+def test_each_row_has_its_own_given(trained, many):
+    hours = np.tile([45, 22], 500)
+    drawn = repeatably(trained.sample, 1000, given={"hours": hours, "bonus": 0})
+    for value in (45, 22):
+        expected = (many.job == "clerk")[(many.hours == value) & (many.bonus == 0)].mean()
+        assert (drawn.job == "clerk")[hours == value].mean() == pytest.approx(expected, abs=0.06)
+    real = people(300, seed=1).query("15 < total < 150")
+    drawn = repeatably(trained.sample, len(real), given={"total": real.total})
+    assert (
+        drawn.total.tolist() == real.total.tolist() and np.isclose(drawn.total, drawn.wage + drawn.bonus).mean() > 0.98
+    )
+    for given, cause in [({"hours": 1000}, "does not draw"), ({"wage": None}, "'wage' has no holes")]:
+        with pytest.raises(ValueError, match=cause):
+            trained.sample(3, given=given)
+
+
+def test_where_agrees_with_filtering(trained, many):
+    drawn = repeatably(trained.sample, 1000, where=lambda rows: rows.height > 180)
+    assert len(drawn) == 1000 and (drawn.height > 180).all() and drawn.index.equals(pd.RangeIndex(1000))
+    assert drawn.hours.mean() == pytest.approx(many.hours[many.height > 180].mean(), abs=1)
+    jobs = ["pilot", "clerk"] * 20
+    both = trained.sample(40, given={"job": jobs}, where=lambda rows: rows.bonus.astype("Float64") > 0)
+    assert both.job.tolist() == jobs and (both.bonus > 0).all()
+    with pytest.raises(ValueError, match="True or False for each"):
+        trained.sample(3, where=lambda rows: rows.wage)
 
 
 def test_imputing_after_complete_rows(trained):
@@ -363,10 +422,9 @@ def test_after_stock_svi_a_verb_is_right_or_refuses(fitted_before, tmp_path):
     assert len(vae.generate(2)) == 2  # a look changes nothing
     SVI(vae.model, vae.guide, pyro.optim.Adam({}), Trace_ELBO()).step(x)
     for model in (vae, VAE.load(vae.save(tmp_path / "model"))):
-        assert math.isfinite(model.evaluate(frame, 2).elbo) and len(model.sample(3)) == 3
+        assert math.isfinite(model.evaluate(frame, 2).elbo) and len(model.sample(3, given={"job": "cook"})) == 3
         for verb, call in {
             "impute": partial(model.impute, frame),
-            "given": partial(model.sample, 2, given={"job": "cook"}),
             "anomaly": partial(model.anomaly, frame),
             "reconstruct": partial(model.reconstruct, frame),
             "generate": partial(model.generate, 2),

@@ -103,7 +103,9 @@ class TableDomain(Domain):
 
     def read_given(self, position: int, values: list[Any]) -> np.ndarray:
         column = self.modelled[position]
-        numbers = column.encode(frames.from_objects(values))
+        numbers = column.encode(frames.from_objects(values, list(map(frames.is_hole, values))))
+        if not column.holes and np.isnan(numbers).any():
+            raise column.error("has no holes, so it cannot be given one")
         if column.levels and (new := numbers == len(column.levels)).any():
             raise column.error(f"cannot be given {values[new.argmax()]!r}. {column.summary()}")
         if column.kind == "integer" and (numbers % 1 > 0).any():
@@ -213,4 +215,4 @@ def _cells(column: Any) -> ColumnValues:
         return frames.values_of(column)
     if column.dtype != object:
         return ColumnValues(column.astype(np.float64))
-    return frames.from_objects(column, [isinstance(value, float) and value != value for value in column])
+    return frames.from_objects(column, list(map(frames.is_hole, column)))

@@ -107,6 +107,11 @@ def from_objects(items: Iterable[Any], holes: Any = False) -> ColumnValues:
     return ColumnValues(values)
 
 
+def is_hole(value: Any) -> bool:
+    """Whether it is None, NaN, NaT or pandas' NA. None of the last three equals itself."""
+    return value is None or not any((value == value) is truth for truth in (True, np.True_))
+
+
 def plain(label: Any) -> Name:
     """A label as JSON can hold it."""
     label = label.item() if isinstance(label, np.generic) else label

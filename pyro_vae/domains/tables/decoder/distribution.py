@@ -9,6 +9,7 @@ from torch import Size, Tensor
 from torch.distributions import constraints
 
 from ....distributions import SelfCompleting
+from . import drawing
 from .facts import Cells
 from .forecast import Forecast
 from .predictor import Predictor
@@ -60,10 +61,10 @@ class TableDistribution(SelfCompleting, dist.TorchDistribution):
             return losses, torch.ones_like(losses, dtype=torch.bool)
         lot, hidden = torch.rand(2, *value.shape[:-1], 1, device=value.device)
         alone, among = lot > 1 - FROM_Z_ALONE, lot < FROM_ANY_OTHERS
-        # Half lack a few cells, as rows to impute do. The others have all earlier ones, as in `_draw`.
-        drawing = lot < FROM_ANY_OTHERS / 2
-        kept = torch.rand_like(value, dtype=lot.dtype) > torch.where(drawing, hidden.sqrt(), hidden**3)
-        some = _all_but_itself(kept) | (visible & drawing[..., None])
+        # Half lack a few cells, as rows to impute do. The others have all earlier ones, as when several are drawn.
+        in_turn = lot < FROM_ANY_OTHERS / 2
+        kept = torch.rand_like(value, dtype=lot.dtype) > torch.where(in_turn, hidden.sqrt(), hidden**3)
+        some = _all_but_itself(kept) | (visible & in_turn[..., None])
         visible = torch.where(
             among[..., None], some & (known & cells.present)[..., None, :], visible & ~alone[..., None]
         )
@@ -99,10 +100,15 @@ class TableDistribution(SelfCompleting, dist.TorchDistribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         from_z = self.from_z.expand(*sample_shape, *self.from_z.shape)
         nothing = from_z.new_full((*from_z.shape[:-1], *self.event_shape), math.nan, dtype=torch.float64)
-        return self._draw(nothing, from_z, holes=True, hears_holes=True)
+        return drawing.in_order(self.predictor, from_z, nothing, nothing.new_zeros(self.event_shape, dtype=torch.bool))[
+            0
+        ]
 
-    def complete(self, x: Tensor, holes: bool = False) -> Tensor:
-        return self._draw(x, self.without_z.expand_as(self.from_z), holes, hears_holes=False)
+    def draw_given(self, x: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+        return drawing.in_order(self.predictor, self.from_z, x, given)
+
+    def complete(self, x: Tensor) -> Tensor:
+        return drawing.into_holes(self.predictor, self.without_z.expand_as(self.from_z), x)
 
     def best_guess(self, x: Tensor) -> Tensor:
         return torch.where(x.isnan(), self._from_the_others(x).best_guess(), x)
@@ -115,30 +121,6 @@ class TableDistribution(SelfCompleting, dist.TorchDistribution):
         return self.predictor.forecast(
             self.without_z, cells, _all_but_itself(cells.present) if self.predictor.chained else None
         )
-
-    @torch.no_grad()
-    def _draw(self, x: Tensor, heard: Tensor, holes: bool, hears_holes: bool) -> Tensor:
-        """`x` with its NaN cells drawn in turn, each given the rest that has a value by then."""
-        predictor, table, shape = self.predictor, self.predictor.columns, x.shape
-        x, heard = x.double().reshape(-1, shape[-1]).clone(), heard.reshape(-1, 1, heard.shape[-1])
-        wanted = x.isnan()
-        if not predictor.chained:
-            return torch.where(wanted, predictor.forecast(heard[:, 0]).draw(holes), x).reshape(shape)
-        scores = heard.new_zeros(len(x), 1, x.shape[1])
-        for given in (True, False):
-            due = (wanted != given).any(0).tolist()
-            for j in filter(due.__getitem__, table.order):
-                column, turn = slice(j, j + 1), wanted[:, j : j + 1] != given
-                if not given:
-                    ties = table.tied_values(x.nan_to_num(0), ~x.isnan()[:, None], column) if table.has_tie[j] else None
-                    drawn = predictor.forecast_from(heard, column, scores, ties).draw(holes)
-                    x[:, column] = torch.where(turn, drawn, x[:, column])
-                cells = table.read(x[:, column], heard.dtype, column)
-                cells = cells._replace(present=cells.present & turn)
-                features = table.features(cells, column) * (turn if hears_holes else cells.present)[..., None]
-                heard = heard + predictor.chain.messages(features, cells, column)
-                scores[..., j] += features[..., 0]
-        return x.reshape(shape)
 
 
 def _all_but_itself(cells: Tensor) -> Tensor:

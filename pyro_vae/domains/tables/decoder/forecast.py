@@ -71,6 +71,16 @@ class Forecast:
         is_new = (self.facts.levels > 0) & ((cells.value >= self.facts.levels) | (cells.value < 0))
         return mass.masked_fill(is_new, NEW_LEVEL)
 
+    def log_chance(self, cells: Cells) -> Tensor:
+        """The log-probability that `draw` gives each cell, be it a value or a hole."""
+        kept = self._within_range()[0].sum(-1) / _relative_exp(self.logits)[0].sum(-1)
+        possible = (cells.value > self.facts.low - cells.reach) & (cells.value < self.facts.high + cells.reach)
+        if self.tied is not None:
+            hit = (cells.value[..., None] - self.tied).abs() < cells.reach[:, None]
+            possible = possible | (hit & (self.logits[..., SPIKES : SPIKES + TIES] > NEVER / 2)).any(-1)
+        chance = torch.where(cells.present, self.log_mass(cells) - kept.log(), 0) + self.log_prob_of_holes(cells)
+        return chance.masked_fill(~torch.where(cells.present, possible, self.facts.has_holes > 0), -math.inf)
+
     def log_prob_of_holes(self, cells: Cells) -> Tensor:
         """That each cell is a hole or not, as it is. A column that had none in training adds nothing."""
         return F.logsigmoid(torch.where(cells.present, -self.hole, self.hole)) * (self.facts.has_holes > 0)

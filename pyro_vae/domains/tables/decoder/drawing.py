@@ -1,0 +1,88 @@
+"""Drawing a table's rows, a column at a time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .forecast import Forecast
+from .predictor import Predictor
+
+
+@torch.no_grad()
+def in_order(predictor: Predictor, from_z: Tensor, x: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows as the model draws them, but with the `given` columns as in `x`, and their log importance weights."""
+    table, walk = predictor.columns, _Walk(predictor, from_z, x)
+    log_weights, fixed = walk.x.new_zeros(len(walk.x), 1), given.tolist()
+    if not predictor.chained:
+        forecast = predictor.forecast(walk.heard[:, 0])
+        if any(fixed):
+            log_weights += forecast.log_chance(table.read(walk.x, from_z.dtype))[:, given].sum(1, keepdim=True)
+        walk.x = torch.where(given, walk.x, forecast.draw(holes=True))
+    for turn, j in enumerate(table.order):
+        column, earlier = slice(j, j + 1), table.ties()[-1] < turn
+        forecast = walk.forecast(column, earlier)
+        if fixed[j]:
+            log_weights += forecast.log_chance(table.read(walk.x[:, column], from_z.dtype, column))
+        else:
+            walk.x[:, column] = forecast.draw(holes=True)
+            if table.has_tie[j] and any(fixed[later] for later in table.order[turn:]):
+                log_weights += _aim(walk, forecast, column, earlier, given)
+        walk.tell(column, holes=True)
+    return walk.x.reshape(x.shape), log_weights.reshape(x.shape[:-1])
+
+
+@torch.no_grad()
+def into_holes(predictor: Predictor, without_z: Tensor, x: Tensor) -> Tensor:
+    """`x` with its NaN cells drawn in turn, each given all that have a value by then."""
+    walk = _Walk(predictor, without_z, x)
+    wanted = walk.x.isnan()
+    if not predictor.chained:
+        return torch.where(wanted, predictor.forecast(walk.heard[:, 0]).draw(holes=False), walk.x).reshape(x.shape)
+    for j in predictor.columns.order:
+        walk.tell(slice(j, j + 1))
+    for j in filter(wanted.any(0).tolist().__getitem__, predictor.columns.order):
+        column = slice(j, j + 1)
+        walk.x[:, column] = torch.where(wanted[:, column], walk.forecast(column).draw(holes=False), walk.x[:, column])
+        walk.tell(column, rows=wanted[:, column])
+    return walk.x.reshape(x.shape)
+
+
+class _Walk:
+    """Rows that are partly drawn, with what their columns have heard so far."""
+
+    def __init__(self, predictor: Predictor, heard: Tensor, x: Tensor):
+        self.predictor, self.table = predictor, predictor.columns
+        self.x, self.heard = x.double().reshape(-1, x.shape[-1]).clone(), heard.reshape(-1, 1, heard.shape[-1])
+        self.scores = heard.new_zeros(len(self.x), 1, x.shape[-1])
+
+    def ties(self, column: slice, readable: Tensor | bool) -> tuple[Tensor, Tensor]:
+        """What the column's ties give from the values in the `readable` columns, and whether each may be used."""
+        return self.table.tied_values(self.x.nan_to_num(0), (~self.x.isnan() & readable)[:, None], column)
+
+    def forecast(self, column: slice, readable: Tensor | bool = True) -> Forecast:
+        ties = self.ties(column, readable) if self.table.has_tie[column.start] else None
+        return self.predictor.forecast_from(self.heard, column, self.scores, ties)
+
+    def tell(self, column: slice, *, rows: Tensor | bool = True, holes: bool = False) -> None:
+        """Let the columns still to come hear of this one's values in these `rows` and, with `holes`, of its holes."""
+        cells = self.table.read(self.x[:, column], self.heard.dtype, column)
+        cells = cells._replace(present=cells.present & rows)
+        features = self.table.features(cells, column)
+        features = features if holes else features * cells.present[..., None]
+        self.heard = self.heard + self.predictor.chain.messages(features, cells, column)
+        self.scores[..., column.start] += features[..., 0]
+
+
+def _aim(walk: _Walk, forecast: Forecast, column: slice, earlier: Tensor, given: Tensor) -> Tensor:
+    """Set half of the drawn cells to what a tie with a later, given column asks. Returns the log weight for that.
+
+    Parts that are drawn freely would next to never add up to a given total.
+    """
+    values, usable = walk.ties(column, earlier | given)
+    aimed, which = (usable & ~walk.ties(column, earlier)[1]).max(-1)
+    target, drawn = values.gather(-1, which[..., None])[..., 0], walk.x[:, column]
+    walk.x[:, column] = torch.where(aimed & (torch.rand_like(drawn) < 0.5), target, drawn)
+    cells = walk.table.read(walk.x[:, column], walk.heard.dtype, column)
+    chance, hit = forecast.log_chance(cells).double(), cells.present & ((cells.value - target).abs() < cells.reach)
+    return torch.where(aimed, math.log(2) + torch.where(hit, chance - chance.exp().log1p(), 0), 0)
