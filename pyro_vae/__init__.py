@@ -11,6 +11,7 @@ from . import priors  # noqa: E402  # registered before the domains' own
 from . import datasets, domains, export, plot, testing  # noqa: E402
 from .comparison import Comparison, compare  # noqa: E402
 from .data import Domain, register_domain  # noqa: E402
+from .domains.tables import Audit, audit  # noqa: E402
 from .inference.report import Report  # noqa: E402
 from .registry import register_decoder, register_encoder, register_net, register_prior  # noqa: E402
 from .training import History  # noqa: E402
@@ -21,10 +22,12 @@ _Distribution.set_default_validate_args(_validating)
 __version__ = "0.3.0"
 __all__ = [
     "VAE",
+    "Audit",
     "Comparison",
     "Domain",
     "History",
     "Report",
+    "audit",
     "compare",
     "datasets",
     "domains",

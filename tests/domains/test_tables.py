@@ -38,6 +38,14 @@ def many(trained):
     return repeatably(trained.sample, 200_000)
 
 
+def dtypes(frame, but=None):
+    return {
+        name: frame[name].type if isinstance(frame, pa.Table) else frame[name].dtype
+        for name in every_kind()
+        if name != but
+    }
+
+
 def test_samples_are_valid(trained):
     real, drawn = people(), repeatably(trained.sample, 20_000)
     assert drawn.dtypes.equals(real.dtypes) and set(drawn.job) == set(real.job) and set(drawn.zip) == set(real.zip)
@@ -263,7 +271,8 @@ def test_every_kind_of_column_comes_back_as_it_went_in(library, tmp_path):
     results = [vae.sample(300), vae.sample(0), vae.generate(2), vae.reconstruct(frame), vae.impute(frame)]
     for result in [*results, vae.interpolate(frame[:1], frame[1:2]), vae.decode(vae.embed(frame))]:
         assert type(result) is type(frame)
-        assert result.dtypes.equals(frame.dtypes) if hasattr(frame, "iloc") else result.schema == frame.schema
+        assert dtypes(result, "grade") == dtypes(frame, "grade")
+    assert dtypes(results[4]) == dtypes(frame)  # only impute keeps the unused level
     drawn = pl.DataFrame(results[0])
     assert set(drawn["constant"]) == {7.5} and drawn["empty"].fill_nan(None).null_count() == 300
     assert (
@@ -316,7 +325,7 @@ def test_a_doubtful_column_is_named(values, cause):
 def test_types_override_the_guess():
     frame = pd.DataFrame({"zip": [10115, 75001] * 20, "n": ["1", "22"] * 20, "x": [1, 2, 3, 5] * 10})
     vae = VAE.from_data(frame, types={"zip": "category", "n": "integer"})
-    assert vae.schema.layout.offers() == {"categories": (2, 0, 0)} and vae.schema.to_tensor(frame)[1].tolist() == [
+    assert vae.schema.layout.offers()["categories"] == (2, 0, 0) and vae.schema.to_tensor(frame)[1].tolist() == [
         1,
         22,
         2,

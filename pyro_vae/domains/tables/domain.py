@@ -14,11 +14,15 @@ from ...data.containers import as_array, column_positions, take
 from ...files import is_plain, pack, unpack
 from ...registry import name_of
 from ..arrays import for_columns
-from . import frames
+from . import frames, people
 from .columns import KINDS, Column
+from .decoder.rules import Order
 from .frames import ColumnValues
 from .guessing import TYPES, guess_column
 from .numbers import NumericFrame
+from .orders import find_orders
+
+_TUPLES = ("levels", "ends", "withheld")  #: the fields of a column that JSON has as lists
 
 
 @register_domain("table")
@@ -29,10 +33,12 @@ class TableDomain(Domain):
     Attributes:
         library: `pandas`, `polars` or `pyarrow`, or None for an array.
         columns: All of them, in their order.
+        orders: The pairs of modelled columns of which one is never above the other.
     """
 
     library: str | None
     columns: tuple[Column, ...]
+    orders: tuple[Order, ...] = ()
 
     array_like = True
 
@@ -62,18 +68,26 @@ class TableDomain(Domain):
             raise ValueError("the data has no rows" if given else "the data has no columns")
         if len(given) == 1 and any(mark in str(given[0][0]) for mark in ";\t|`") and not types:
             raise ValueError(f"the only column is {given[0][0]!r}, so the file seems misread: check its sep and header")
-        columns = []
+        columns, numbers, ids = [], [], []
         for name, column in given:
             kind = wanted.get(str(name))
             stored = {"categorical": False, "dtype": None}
             if library and kind != "ignore":
-                stored = {"categorical": frames.is_categorical(column), "dtype": frames.dtype_of(column)}
+                stored = {
+                    "categorical": frames.is_categorical(column),
+                    "dtype": frames.dtype_of(frames.without_unused_levels(column)),
+                }
             cells = ColumnValues(np.zeros(1)) if kind == "ignore" else _cells(column)
             columns.append(guess_column(name if is_plain(name) else str(name), cells, kind, **stored))  # type: ignore[arg-type]
-        table = cls(library, tuple(columns))
-        if not table.modelled:
+            if kind == "id":
+                ids.append(people.owners(cells))
+            elif columns[-1].is_modelled:
+                numbers.append(columns[-1].encode(cells))
+        if not numbers:
             raise ValueError("every column is empty or ignored")
-        return table
+        x, modelled = np.stack(numbers, 1), [column for column in columns if column.is_modelled]
+        protected = iter(people.protect(modelled, x, ids, wanted))
+        return cls(library, tuple(next(protected) if c.is_modelled else c for c in columns), find_orders(modelled, x))
 
     @property
     def modelled(self) -> list[Column]:
@@ -86,11 +100,19 @@ class TableDomain(Domain):
 
     def __repr__(self) -> str:
         width = max(len(str(column.name)) for column in self.columns)
-        return "\n".join(f"  {c.name!s:<{width}}  {c.kind:<8}  {c.summary()}".rstrip() for c in self.columns)
+        lines = [f"  {c.name!s:<{width}}  {c.kind:<8}  {c.summary()}".rstrip() for c in self.columns]
+        names = self.names
+        return "\n".join(lines + [f"  {names[rule.lower]} is never above {names[rule.upper]}" for rule in self.orders])
 
     def offers(self) -> dict[str, Any]:
-        """For each column: its number of levels, or 0 if it is no category."""
-        return {"categories": tuple(len(column.levels) for column in self.modelled)}
+        """`categories` has each column's number of levels, or 0 if it is no category."""
+        modelled = self.modelled
+        return {
+            "categories": tuple(len(column.levels) for column in modelled),
+            "withheld": tuple(column.withheld for column in modelled),
+            "personal": tuple(position for position, column in enumerate(modelled) if column.personal),
+            "orders": self.orders,
+        }
 
     def display(self, position: int) -> Display:
         column = self.modelled[position]
@@ -108,6 +130,8 @@ class TableDomain(Domain):
             raise column.error("has no holes, so it cannot be given one")
         if column.levels and (new := numbers == len(column.levels)).any():
             raise column.error(f"cannot be given {values[new.argmax()]!r}. {column.summary()}")
+        if (rare := np.isin(numbers, column.withheld)).any():
+            raise column.error(f"cannot be given {values[rare.argmax()]!r}: too few rows have it for it to be drawn")
         if column.kind == "integer" and (numbers % 1 > 0).any():
             raise column.error("holds integers, so it cannot be given a fraction")
         return numbers
@@ -169,7 +193,10 @@ class TableDomain(Domain):
     def _new_rows(self, numbers: np.ndarray, like: Any, filled: bool) -> Any:
         """Rows in the table's own library. An ignored column is left out of a frame, and is NaN in an array."""
         values, nothing = iter(numbers.T), ColumnValues(np.full(len(numbers), np.nan))
-        cells = [(c, c.decode(next(values)) if c.is_modelled else nothing) for c in self.columns]
+        cells = [
+            (c, c.decode(next(values)) if c.is_modelled else c.fresh(len(numbers)) if c.kind == "id" else nothing)
+            for c in self.columns
+        ]
         if self.library is None:
             rows = torch.from_numpy(np.stack([found.values.astype(np.float64) for _, found in cells], 1))
             given = take(as_array(like)).cpu().double().reshape(rows.shape) if filled and like is not None else rows
@@ -179,14 +206,19 @@ class TableDomain(Domain):
 
     def describe(self) -> dict[str, Any]:
         columns = [
-            asdict(column) | {"name": pack(column.name), "levels": list(column.levels)} for column in self.columns
+            asdict(column) | {"name": pack(column.name)} | {key: list(getattr(column, key)) for key in _TUPLES}
+            for column in self.columns
         ]
-        return {"library": self.library, "columns": columns}
+        return {"library": self.library, "columns": columns, "orders": list(map(list, self.orders))}
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> Self:
-        columns = [c | {"name": unpack(c["name"], {}), "levels": tuple(c["levels"])} for c in description["columns"]]
-        table = cls(description["library"], tuple(Column(**column) for column in columns))
+        columns = [
+            Column(**c | {"name": unpack(c["name"], {})} | {key: tuple(c[key]) for key in _TUPLES if key in c})
+            for c in description["columns"]
+        ]
+        orders = tuple(Order(*order) for order in description.get("orders", ()))
+        table = cls(description["library"], tuple(columns), orders)
         if table.library not in (None, "pandas", "polars", "pyarrow"):
             raise ValueError(f"unknown library {table.library!r}")
         for column in table.columns:
@@ -194,7 +226,7 @@ class TableDomain(Domain):
                 raise column.error(f"has the kind {column.kind!r} and {len(column.levels)} levels")
             # What reads the rest of the description does so now. Its library need not be installed for that.
             with suppress(ImportError):
-                cells = column.decode(np.zeros(1))
+                cells = column.decode(np.zeros(1)) if column.kind != "id" else ColumnValues(np.zeros(1))
                 if table.library and column.is_modelled:
                     frames.make_column(table.library, cells, column.dtype)
         return table

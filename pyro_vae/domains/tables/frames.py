@@ -1,11 +1,16 @@
 """The columns of pandas, polars and pyarrow frames as NumPy arrays, and back. Narwhals does what they share."""
 
 import io
-from collections.abc import Hashable, Iterable
-from datetime import UTC, date, timedelta
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from numbers import Real
+from enum import Enum
+from functools import reduce
+from numbers import Integral, Real
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import narwhals as nw
 import numpy as np
@@ -19,7 +24,9 @@ class ColumnValues(NamedTuple):
 
     values: np.ndarray
     zone: str | None = None  #: if they have one, the times are in UTC
-    form: str | None = None  #: "date" or "decimal", if they came as such objects
+    form: str | None = (
+        None  #: if they came as objects: date, time, decimal, uuid, an enum's name, or long for huge ints
+    )
 
     def holes(self) -> np.ndarray:
         return np.equal(self.values, None) if self.values.dtype == object else np.isnan(self.values)  # type: ignore[call-overload]
@@ -47,10 +54,33 @@ def is_pandas_series(data: Any) -> bool:
 def columns_of(frame: Any) -> list[tuple[Hashable, Any]]:
     """Each column with its name. They are taken by position, since pandas allows any names, and repeats."""
     if library_of(frame) == "pandas":
-        return list(frame.items())
+        return [(name, _ordinary(column)) for name, column in frame.items()]
     if library_of(frame) == "polars":
         return [(column.name, column) for column in frame.get_columns()]
     return list(zip(frame.column_names, frame.columns, strict=True))
+
+
+def _ordinary(column: Any) -> Any:
+    """A pandas column that is dense, and whose time zone every library knows by its name."""
+    column = column.sparse.to_dense() if hasattr(column.dtype, "fill_value") else column
+    zone = getattr(column.dtype, "tz", None)
+    if not type(zone).__module__.startswith("dateutil"):
+        return column
+    named = re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?([A-Z].*)'\)", repr(zone))
+    return column.dt.tz_convert(named[1] if named else "UTC")
+
+
+def without_unused_levels(column: Any) -> Any:
+    """The column with a dtype that names only values that it holds."""
+    if hasattr(column.dtype if hasattr(column, "iloc") else None, "categories"):
+        return column.cat.remove_unused_categories()
+    series = _series(column)
+    if not isinstance(series.dtype, nw.Enum):
+        return column
+    used = set(series.unique().to_list())
+    return (
+        series.cast(nw.String).cast(nw.Enum([level for level in series.dtype.categories if level in used])).to_native()
+    )
 
 
 def is_categorical(column: Any) -> bool:
@@ -69,7 +99,8 @@ def python_values(column: Any) -> list[Any]:
 def values_of(column: Any) -> ColumnValues:
     series = _series(column)
     dtype = series.dtype
-    if dtype.is_integer() or dtype.is_float():
+    is_long = dtype.is_integer() and series.count() > 0 and max(-int(series.min()), int(series.max())) > 2**53
+    if (dtype.is_integer() and not is_long) or dtype.is_float():
         return ColumnValues(series.cast(nw.Float64).to_numpy().astype(np.float64, copy=False))
     if isinstance(dtype, (nw.Datetime, nw.Duration)):
         zone = getattr(dtype, "time_zone", None)
@@ -94,6 +125,18 @@ def from_objects(items: Iterable[Any], holes: Any = False) -> ColumnValues:
 
     if all_are(timedelta, np.timedelta64) and kinds:
         return ColumnValues(values.astype("timedelta64[us]"))
+    if len(kinds) == 1 and all_are(Enum):
+        (kind,) = kinds
+        values[present] = [member.name for member in values[present]]
+        return ColumnValues(values, form=f"{kind.__module__}:{kind.__qualname__}")
+    if all_are(UUID) and kinds:
+        return ColumnValues(values, form="uuid")
+    if all_are(time) and kinds and not any(value.tzinfo for value in values[present]):
+        values[present] = [datetime.combine(date.min, value) - datetime.min for value in values[present]]
+        return ColumnValues(values.astype("timedelta64[us]"), form="time")
+    if all_are(Integral) and any(abs(int(value)) > 2**53 for value in values[present]):
+        values[present] = list(map(int, values[present]))
+        return ColumnValues(values, form="long")
     if all_are(Real, Decimal):
         return ColumnValues(values.astype(np.float64), form="decimal" if Decimal in kinds else None)
     if all_are(date, np.datetime64):
@@ -105,6 +148,19 @@ def from_objects(items: Iterable[Any], holes: Any = False) -> ColumnValues:
                 values.astype("datetime64[us]"), "UTC" if True in zoned else None, "date" if kinds == {date} else None
             )
     return ColumnValues(values)
+
+
+def maker_of(form: str | None) -> Callable[[Any], Any]:
+    """What turns a category's level back into the kind of object that it was."""
+    if form == "uuid":
+        return UUID
+    module, is_enum, name = (form or "").partition(":")
+    if not is_enum:
+        return lambda level: level
+    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+    if not (isinstance(found, type) and issubclass(found, Enum)):
+        raise ImportError(f"a column holds the enum {name}: define it at the top of {module}, and import that first")
+    return found.__getitem__
 
 
 def is_hole(value: Any) -> bool:
@@ -147,7 +203,13 @@ def _arrow_text(dtype: Any) -> str:
 
 def make_column(library: str, cells: ColumnValues, dtype: Any) -> Any:
     """A column with the dtype that `dtype_of` described or, given None, with one that suits the cells."""
-    return {"pandas": _to_pandas, "polars": _to_polars, "pyarrow": _to_arrow}[library](cells, dtype)
+    make = {"pandas": _to_pandas, "polars": _to_polars, "pyarrow": _to_arrow}[library]
+    column = make(cells, dtype)
+    if cells.values.dtype.kind == "f" and _series(column).dtype.is_integer():
+        kept = values_of(column).values.astype(np.float64)
+        if not np.array_equal(kept, cells.values, equal_nan=True):  # its dtype is too small, and they have wrapped
+            return _series(make(cells, None)).cast(nw.Int64 if not cells.holes().any() else nw.Float64).to_native()
+    return column
 
 
 def _to_arrow(cells: ColumnValues, described: str | None) -> Any:
@@ -173,7 +235,8 @@ def _to_polars(cells: ColumnValues, described: str | None) -> Any:
         column = column.dt.replace_time_zone("UTC").dt.convert_time_zone(cells.zone)
     if described is None:
         return column
-    return column.cast(polars.read_ipc(io.BytesIO(bytes.fromhex(described))).dtypes[0])
+    dtype = polars.read_ipc(io.BytesIO(bytes.fromhex(described))).dtypes[0]
+    return column if dtype == polars.Object else column.cast(dtype, strict=not dtype.is_integer())
 
 
 def _to_pandas(cells: ColumnValues, described: Any) -> Any:
@@ -215,7 +278,7 @@ def fill(column: Any, cells: ColumnValues) -> Any:
     """The column with its holes taken from `cells`. Its dtype and its other values stay exactly as they are."""
     series, holes = _series(column), values_of(column).holes()
     library = series.implementation.name.lower()
-    if series.dtype.is_integer():
+    if series.dtype.is_integer() and cells.values.dtype != object:
         cells = ColumnValues(cells.values.astype(np.float64).round())
     new = make_column(library, cells, dtype_of(column))
     if library == "pandas":

@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
+from zoneinfo import available_timezones
 
 import numpy as np
 
 from ...data.labels import text_of
-from .columns import EPOCH, ISO_TIME, SECOND, Column, example, labels_of, shift_clock
+from .columns import ISO_TIME, Column, labels_of, seconds_of, shift_clock
 from .frames import ColumnValues, plain
 
-TYPES = ("real", "integer", "category", "datetime", "ignore")
+TYPES = ("real", "integer", "category", "datetime", "id", "ignore")
 MAX_LEVELS = 50_000
 
 #: Numbers and dates as people and spreadsheets spell them, with any separators, currency or per cent sign.
@@ -27,7 +28,7 @@ _DATE = re.compile(
     rf"|\d\d?[-. ]+{_MONTH}[-., ]+\d\d|{_MONTH} \d\d?, \d\d",
     re.IGNORECASE,
 )
-_ID = re.compile(r"(?i:(^|[\W_])(id|index|key|uuid)$|^unnamed)|[a-z](Id|ID)$")
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|key|uuid)$|^unnamed)|[a-z](Id|ID)$")
 
 
 def guess_column(name: Hashable, cells: ColumnValues, wanted: str | None, *, categorical: bool, dtype: Any) -> Column:
@@ -43,15 +44,24 @@ def guess_column(name: Hashable, cells: ColumnValues, wanted: str | None, *, cat
     if wanted == "ignore":
         return Column(name, wanted)
     holes, stored = cells.holes(), cells.values.dtype.kind
+    if wanted == "id":
+        return _as_id(name, cells, None if categorical else dtype)
     column = Column(name, wanted or "real", holes=float(holes.mean()), zone=cells.zone, form=cells.form, dtype=dtype)
     if holes.all():
         return replace(column, kind="empty")
     kind = wanted or ("category" if categorical else {"f": "real", "M": "datetime", "m": "duration"}.get(stored))
+    if cells.form == "long" and not kind and _round_apart(cells):
+        kind = "integer"
     kind = kind or _kind_of_labels(column, Counter(_hashable(column, cells)))
     column = replace(column, kind=kind)
     if kind == "category":
         return _with_levels(column, cells)
-    if categorical or (stored == "O" and kind != "datetime"):  # it is given back as what it now is
+    if cells.form == "long":
+        present = cells.values[~holes]
+        column = replace(column, ends=(str(present.min()), str(present.max())))
+    if categorical or (
+        stored == "O" and kind != "datetime" and cells.form != "long"
+    ):  # it is given back as what it now is
         column = replace(column, dtype=None)
     if kind == "datetime":
         return _with_clock(column, cells)
@@ -70,12 +80,31 @@ def guess_column(name: Hashable, cells: ColumnValues, wanted: str | None, *, cat
     return replace(column, kind="integer") if whole else column
 
 
+def _as_id(name: Hashable, cells: ColumnValues, dtype: Any) -> Column:
+    """Fresh numbers start above the real ones."""
+    if cells.values.dtype.kind in "Mm":
+        raise Column(name, "id").error("holds times, which cannot be made afresh: call it 'ignore' or 'datetime'")
+    if cells.values.dtype == object and cells.form != "long":
+        return Column(name, "id", form="uuid" if cells.form == "uuid" else "text", dtype=dtype)
+    largest = max(cells.values[~cells.holes()].tolist(), default=0)
+    return Column(name, "id", ends=("0", str(int(largest) if abs(largest) < 2**52 else 0)), dtype=dtype)
+
+
+def _round_apart(cells: ColumnValues) -> bool:
+    """Whether float64 holds these integers, but for the least and the greatest, which it keeps apart from the rest."""
+    distinct = sorted(set(cells.values[~cells.holes()]))
+    return len(set(map(float, distinct))) == len(distinct) > 2 and all(abs(value) <= 2**53 for value in distinct[1:-1])
+
+
 def _cure(column: Column, kind: str) -> str:
-    return f"leave it out with types={{{column.name!r}: 'ignore'}}, or keep it with types={{{column.name!r}: {kind!r}}}"
+    return (
+        f"leave it out with types={{{column.name!r}: 'ignore'}}, get fresh values with 'id', "
+        f"or keep it with types={{{column.name!r}: {kind!r}}}"
+    )
 
 
 def _seems_an_id(name: Hashable, values: np.ndarray) -> bool:
-    span, named = np.ptp(values) + 1, bool(_ID.search(str(name)))
+    span, named = np.ptp(values) + 1, bool(ID_NAME.search(str(name)))
     consecutive = len(values) >= 50 and span <= 1.1 * len(values)
     return len(values) >= 10 and (named or consecutive) and len(np.unique(values)) == len(values)
 
@@ -151,13 +180,18 @@ def _with_levels(column: Column, cells: ColumnValues) -> Column:
 
 def _with_clock(column: Column, cells: ColumnValues) -> Column:
     if cells.values.dtype == object:
-        text, cells = str(example(cells)).strip(), column.parse_times(cells)
+        texts = {str(plain(value)).strip() for value in cells.values[~cells.holes()]}
+        text, cells = max(sorted(texts), key=len), column.parse_times(cells)
         pattern = "%Y-%m-%d" + {10: "", 16: f"{text[10:11]}%H:%M"}.get(len(text), f"{text[10:11]}%H:%M:%S")
         pattern += ".%f" * ("." in text) + "+00:00" * bool(cells.zone)
         column = replace(column, zone=cells.zone, form=pattern)
     column.encode(cells)
-    if cells.zone and "/" in cells.zone:
-        first = (cells.values[~cells.holes()] - EPOCH) / SECOND
+    times = cells.values[~cells.holes()]
+    column = replace(
+        column, ends=(str(times.min()), str(times.max())) if (times != times.astype("M8[s]")).any() else ()
+    )
+    if cells.zone and cells.zone in available_timezones() - {"UTC"}:
+        first = seconds_of(times)
         # Summer time takes local midnights off any even grid.
         if not (first % 900).any() and not (shift_clock(first, cells.zone, to_local=True) % 86400).any():
             return replace(column, local_days=True)

@@ -95,7 +95,8 @@ class TableDistribution(SelfCompleting, dist.TorchDistribution):
     @property
     def mean(self) -> Tensor:
         """From z alone: each number's mean, and each category's mode."""
-        return self.predictor.forecast(self.from_z).best_guess()
+        guess = self.predictor.restrict(self.predictor.forecast(self.from_z)).best_guess()
+        return self.predictor.rules.settle(guess, torch.full_like(guess, math.nan))
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         from_z = self.from_z.expand(*sample_shape, *self.from_z.shape)
@@ -111,7 +112,9 @@ class TableDistribution(SelfCompleting, dist.TorchDistribution):
         return drawing.into_holes(self.predictor, self.without_z.expand_as(self.from_z), x)
 
     def best_guess(self, x: Tensor) -> Tensor:
-        return torch.where(x.isnan(), self._from_the_others(x).best_guess(), x)
+        predictor, x = self.predictor, x.double()
+        guess = predictor.restrict(self._from_the_others(x), x).best_guess()
+        return predictor.rules.mend(predictor.rules.settle(guess, x), x.isnan(), predictor.exact_ties())
 
     def surprise(self, x: Tensor) -> Tensor:
         return -self._from_the_others(x).log_mass(self.predictor.columns.read(x, self.from_z.dtype, blur=BLUR))

@@ -15,7 +15,7 @@ def in_order(predictor: Predictor, from_z: Tensor, x: Tensor, given: Tensor) -> 
     table, walk = predictor.columns, _Walk(predictor, from_z, x)
     log_weights, fixed = walk.x.new_zeros(len(walk.x), 1), given.tolist()
     if not predictor.chained:
-        forecast = predictor.forecast(walk.heard[:, 0])
+        forecast = predictor.restrict(predictor.forecast(walk.heard[:, 0]))
         if any(fixed):
             log_weights += forecast.log_chance(table.read(walk.x, from_z.dtype))[:, given].sum(1, keepdim=True)
         walk.x = torch.where(given, walk.x, forecast.draw(holes=True))
@@ -38,14 +38,16 @@ def into_holes(predictor: Predictor, without_z: Tensor, x: Tensor) -> Tensor:
     walk = _Walk(predictor, without_z, x)
     wanted = walk.x.isnan()
     if not predictor.chained:
-        return torch.where(wanted, predictor.forecast(walk.heard[:, 0]).draw(holes=False), walk.x).reshape(x.shape)
+        drawn = predictor.restrict(predictor.forecast(walk.heard[:, 0])).draw(holes=False)
+        return torch.where(wanted, drawn, walk.x).reshape(x.shape)
     for j in predictor.columns.order:
         walk.tell(slice(j, j + 1))
     for j in filter(wanted.any(0).tolist().__getitem__, predictor.columns.order):
         column = slice(j, j + 1)
-        walk.x[:, column] = torch.where(wanted[:, column], walk.forecast(column).draw(holes=False), walk.x[:, column])
+        drawn = walk.forecast(column, torch.ones_like(wanted[0])).draw(holes=False)
+        walk.x[:, column] = torch.where(wanted[:, column], drawn, walk.x[:, column])
         walk.tell(column, rows=wanted[:, column])
-    return walk.x.reshape(x.shape)
+    return predictor.rules.mend(walk.x, wanted, predictor.exact_ties()).reshape(x.shape)
 
 
 class _Walk:
@@ -56,13 +58,14 @@ class _Walk:
         self.x, self.heard = x.double().reshape(-1, x.shape[-1]).clone(), heard.reshape(-1, 1, heard.shape[-1])
         self.scores = heard.new_zeros(len(self.x), 1, x.shape[-1])
 
-    def ties(self, column: slice, readable: Tensor | bool) -> tuple[Tensor, Tensor]:
+    def ties(self, column: slice, readable: Tensor) -> tuple[Tensor, Tensor]:
         """What the column's ties give from the values in the `readable` columns, and whether each may be used."""
         return self.table.tied_values(self.x.nan_to_num(0), (~self.x.isnan() & readable)[:, None], column)
 
-    def forecast(self, column: slice, readable: Tensor | bool = True) -> Forecast:
+    def forecast(self, column: slice, readable: Tensor) -> Forecast:
         ties = self.ties(column, readable) if self.table.has_tie[column.start] else None
-        return self.predictor.forecast_from(self.heard, column, self.scores, ties)
+        forecast = self.predictor.forecast_from(self.heard, column, self.scores, ties)
+        return self.predictor.restrict(forecast, torch.where(readable, self.x, math.nan))
 
     def tell(self, column: slice, *, rows: Tensor | bool = True, holes: bool = False) -> None:
         """Let the columns still to come hear of this one's values in these `rows` and, with `holes`, of its holes."""

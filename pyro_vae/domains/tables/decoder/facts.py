@@ -1,5 +1,7 @@
 """The fixed part of a table's model: the way from a cell's value to what the network reads and predicts, and back."""
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from ....limits import reserve
 from ....parts.scaling import soften
-from .measuring import KNOTS, SPIKES, find_knots, find_spacing, find_spikes
+from .measuring import KNOTS, SPIKES, find_knots, find_spacing, find_spikes, set_apart
 from .ties import TIES, Ties, find_ties
 
 RAMPS = 12  #: a number's normal score also reaches the network as this many ramps, side by side
@@ -46,14 +48,16 @@ class Cells(NamedTuple):
 class Columns(nn.Module):
     """Holds what `measuring` finds, as the bits of float64 numbers, which no cast of the model rounds."""
 
+    is_personal: Tensor
     facts_bits: Tensor
     spikes_bits: Tensor
     edges_bits: Tensor
     scores_bits: Tensor
 
-    def __init__(self, levels: tuple[int, ...], tied: bool):
+    def __init__(self, levels: tuple[int, ...], tied: bool, personal: Sequence[int] = ()):
         super().__init__()
-        self.levels, self.tied = levels, tied
+        self.levels, self.tied, self.personal = levels, tied, list(personal)
+        self.register_buffer("is_personal", torch.tensor([j in personal for j in range(len(levels))]), persistent=False)
         self.keys = max(256, *levels)
         reserve(len(levels) * 2 * (KNOTS + tied * (len(levels) + self.keys)))
         for name, array in self._measure(np.empty((0, len(levels))))[0].items():
@@ -74,8 +78,12 @@ class Columns(nn.Module):
         facts, spikes = np.zeros((len(Facts._fields), count)), np.full((count, SPIKES), np.nan)
         edges, scores = np.full((2, count, KNOTS), np.inf)
         shares, ordinary = np.zeros((count, SPIKES + 1)), np.zeros(x.shape, bool)
+        has_holes, x = np.isnan(x).any(0) & ~np.isnan(x).all(0), x.copy()
+        if self.personal and len(x):  # a person's own values count once, or they would become spikes and lookups
+            first = np.unique(np.nan_to_num(x[:, self.personal]), axis=0, return_index=True)[1]
+            x[np.ix_(np.setdiff1d(np.arange(len(x)), first), np.array(self.personal))] = np.nan
         for j, (column, levels) in enumerate(zip(x.T, self.levels, strict=True)):
-            seen = column[~np.isnan(column)]
+            seen, fills, fill_counts = column[~np.isnan(column)], column[:0], column[:0]
             counts: np.ndarray
             values, counts = np.unique(seen, return_counts=True)
             if levels:
@@ -89,20 +97,24 @@ class Columns(nn.Module):
                     counts,
                 )
             elif len(values):
+                inside, is_fill = set_apart(values, counts)
+                fills, fill_counts, values, counts = values[is_fill], counts[is_fill], values[inside], counts[inside]
+                column[(column < values[0]) | (column > values[-1])] = np.nan
                 spacing = find_spacing(values)
-                chosen, rest = find_spikes(values, counts, spacing)
+                chosen, rest = find_spikes(values, counts, spacing, SPIKES - len(fills))
             else:  # no rows yet: any number will do
                 values, rest = np.sinh(np.linspace(-3, 3, 1000)), np.exp(-(np.linspace(-3, 3, 1000) ** 2)) * 7
                 spacing, chosen, counts = find_spacing(values), np.arange(0), rest
             knots = find_knots(values, rest, spacing.step)
             edges[j, : len(knots[0])], scores[j, : len(knots[0])] = knots
-            spikes[j, : len(chosen)] = values[chosen]
-            shares[j, : len(chosen)] = counts[chosen] / counts.sum()
+            used = len(chosen) + len(fills)
+            spikes[j, :used] = np.append(values[chosen], fills)
+            shares[j, :used] = np.append(counts[chosen], fill_counts) / (counts.sum() + fill_counts.sum())
             shares[j, -1] = levels > SPIKES if levels else max(1 - shares[j].sum(), 0.01 / counts.sum())
             low, centre, high = np.quantile(values, [0.1, 0.5, 0.9])
             ordinary[:, j] = not levels and ~np.isnan(column) & ~np.isin(column, values[chosen])
             spread = max((high - low) / 2.5, spacing.step)
-            facts[:, j] = (*spacing, values[0], values[-1], centre, spread, levels, 0 < len(seen) < len(column))
+            facts[:, j] = (*spacing, values[0], values[-1], centre, spread, levels, has_holes[j])
         odds = np.zeros((count, TIES))
         arrays = {"facts": facts, "spikes": spikes, "edges": edges, "scores": scores}
         if self.tied:
@@ -116,17 +128,29 @@ class Columns(nn.Module):
         self.has_holes = bool(facts.has_holes.any())
         self.has_tie: list[bool] = []
         self.order: list[int] = []  # of drawing
+        self.decides: list[list[int]] = [[] for _ in self.levels]  # by a lookup
+        spikes = self.spikes()
+        is_fill = self.is_fill(spikes.T).T.tolist()
+        self.fill_values = [list(compress(*pair)) for pair in zip(spikes.tolist(), is_fill, strict=True)]
         if self.tied:
             formulas, source, *_, turn = self.ties()
             self.has_tie, self.order = (formulas.flatten(1).any(1) | (source >= 0)).tolist(), turn.argsort().tolist()
-        self.needs_float64 = bool((torch.maximum(facts.low.abs(), facts.high.abs()) > 2**22 * facts.step).any())
+            for j in (source >= 0).nonzero().flatten().tolist():
+                self.decides[int(source[j])].append(j)
+        is_large = torch.maximum(facts.low.abs(), facts.high.abs()) > 2**22 * facts.step
+        self.needs_float64 = bool(is_large.any()) or any(self.fill_values)
+
+    def is_fill(self, x: Tensor, columns: slice = EVERY) -> Tensor:
+        """Which cells hold a fill value, which is a spike outside its column's range."""
+        facts = self.facts(columns)
+        return ((x < facts.low) | (x > facts.high)) & (x[..., None] == self.spikes(columns)).any(-1)
 
     def misfits(self, x: Tensor) -> list[int]:
         """The columns in which so many of these values lie outside the range that they could not be drawn."""
         facts, x = self.facts(), x.to(self.facts_bits.device)
         if np.array_equal(torch.stack(facts).cpu(), self._measure(np.empty((0, len(self.levels))))[0]["facts"]):
             return list(range(len(self.levels)))  # no rows have been measured
-        outside = ((x < facts.low - facts.step) | (x > facts.high + facts.step)).sum(0)
+        outside = (((x < facts.low - facts.step) | (x > facts.high + facts.step)) & ~self.is_fill(x)).sum(0)
         return ((outside > 0.2 * (~x.isnan()).sum(0)) & (outside > 4)).nonzero().flatten().tolist()
 
     def facts(self, columns: slice = EVERY) -> Facts:
@@ -141,7 +165,8 @@ class Columns(nn.Module):
         facts = self.facts(columns)
         snapped = facts.origin + ((x - facts.origin) / facts.step).round() * facts.step
         snapped = torch.where(facts.rounding > 0, (snapped * facts.rounding).round() / facts.rounding, snapped)
-        return torch.where(facts.is_spaced > 0, snapped, x)
+        snapped = torch.where(facts.is_spaced > 0, snapped, x)
+        return torch.where(self.is_fill(x, columns), x, snapped) if any(self.fill_values[columns]) else snapped
 
     def read(self, x: Tensor, dtype: torch.dtype, columns: slice = EVERY, blur: float = 0) -> Cells:
         """With `blur`, a number stands for all within that fraction of its column's spread."""

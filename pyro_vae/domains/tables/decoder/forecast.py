@@ -13,6 +13,7 @@ from .measuring import SPIKES
 from .ties import TIES
 
 NEVER = -1e4  #: the logit of a choice that a cell does not have
+BLURRED = -1.4  #: the least log-scale in a personal column. A sharper one could learn each person's value by heart
 NEW_LEVEL = -25.0  #: the log-probability of a category that training never saw
 
 
@@ -46,12 +47,22 @@ class Forecast:
         self.components = (outputs.shape[-1] - 1 - SPIKES - TIES) // 3
         hole, logits, self.loc, log_scale = outputs.split(sizes(self.components), -1)
         self.hole, self.log_scale = hole.squeeze(-1), bound(log_scale + 2, 7) - 2
+        if table.personal:
+            floored = BLURRED + F.softplus(self.log_scale - BLURRED, beta=4)
+            self.log_scale = torch.where(table.is_personal[columns, None], floored, self.log_scale)
         self.tied = None
         if any(table.has_tie[columns]):
             usable = ties[1] if ties else torch.zeros(TIES, dtype=torch.bool, device=logits.device)
             logits = logits + F.pad(~usable * NEVER, (SPIKES, self.components))
             self.tied = ties[0] if ties else None
         self.logits = logits
+        self.window: tuple[Tensor, Tensor] | None = None
+
+    def narrow(self, low: Tensor, high: Tensor) -> None:
+        """Keep draws and guesses between these bounds, or at a fill value."""
+        self.window, values, slack = (low, high), self._exact_values(), self.facts.step / 2
+        outside = (values < (low - slack)[..., None]) | (values > (high + slack)[..., None])
+        self.logits = self.logits + F.pad((outside & ~self._fills()) * NEVER, (0, self.components))
 
     def log_mass(self, cells: Cells) -> Tensor:
         """The log-probability of all that each value stands for, given that it is no hole."""
@@ -74,7 +85,8 @@ class Forecast:
     def log_chance(self, cells: Cells) -> Tensor:
         """The log-probability that `draw` gives each cell, be it a value or a hole."""
         kept = self._within_range()[0].sum(-1) / _relative_exp(self.logits)[0].sum(-1)
-        possible = (cells.value > self.facts.low - cells.reach) & (cells.value < self.facts.high + cells.reach)
+        low, high = self._ends()
+        possible = ((cells.value > low) & (cells.value < high)) | self.table.is_fill(cells.value, self.columns)
         if self.tied is not None:
             hit = (cells.value[..., None] - self.tied).abs() < cells.reach[:, None]
             possible = possible | (hit & (self.logits[..., SPIKES : SPIKES + TIES] > NEVER / 2)).any(-1)
@@ -92,7 +104,7 @@ class Forecast:
         component = (choice - SPIKES - TIES).clamp(min=0)
         loc, log_scale, low, high = (t.gather(-1, component) for t in (self.loc, self.log_scale, low, high))
         score = loc + log_scale.exp() * low.lerp(high, torch.rand_like(low)).logit(1e-7)
-        value = self.table.snap(self.table.from_scores(score.squeeze(-1), self.columns), self.columns)
+        value = self._at_a_step(self.table.from_scores(score.squeeze(-1), self.columns))
         for place, logits in self.level_logits.items():
             value[..., place] = _choose(logits.softmax(-1))[..., 0]
         exact = self._exact_values().expand(*choice.shape[:-1], -1).gather(-1, choice.clamp(max=SPIKES + TIES - 1))
@@ -103,7 +115,7 @@ class Forecast:
         return value
 
     def best_guess(self) -> Tensor:
-        """Each number's mean, rounded to its steps, and each category's mode."""
+        """Each number's mean, rounded to its steps, and each category's mode. A fill value is not averaged."""
         weights, low, high = self._within_range()
         weights = (weights / weights.sum(-1, keepdim=True)).double()
         levels = (torch.arange(6).to(low) + 0.5) / 6
@@ -113,7 +125,14 @@ class Forecast:
         means = self.table.from_scores(scores, self.columns).mean(-2).transpose(-1, -2)
         values = torch.cat([self._exact_values().nan_to_num(0).expand(*means.shape[:-1], -1), means], -1)
         offsets = values - self.facts.low[:, None]  # so that rounding in the weights cannot move a large value
-        mean = self.table.snap(self.facts.low + (weights * offsets).sum(-1), self.columns)
+        if any(self.table.fill_values[self.columns]):
+            at_fill = weights * F.pad(self._fills(), (0, self.components))
+            likeliest = at_fill.argmax(-1, keepdim=True)
+            ordinary = (weights - at_fill) / (weights - at_fill).sum(-1, keepdim=True)
+            mean = self._at_a_step(self.facts.low + (ordinary * offsets).sum(-1))
+            mean = torch.where(at_fill.sum(-1) > 0.5, values.gather(-1, likeliest)[..., 0], mean)
+        else:
+            mean = self._at_a_step(self.facts.low + (weights * offsets).sum(-1))
         guess = torch.where(self.facts.levels > 0, weights[..., :SPIKES].argmax(-1), mean)
         for place, logits in self.level_logits.items():
             guess[..., place] = logits.argmax(-1)
@@ -123,6 +142,20 @@ class Forecast:
             )
         return guess
 
+    def _fills(self) -> Tensor:
+        """Which of each column's spikes and ties are fill values."""
+        return F.pad(self.table.is_fill(self.table.spikes(self.columns).T, self.columns).T, (0, TIES))
+
+    def _at_a_step(self, value: Tensor) -> Tensor:
+        return self.table.snap(value if self.window is None else value.clamp(*self.window), self.columns)
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        """Where the values that may be drawn begin and end."""
+        facts, low, high = self.facts, self.facts.low, self.facts.high
+        if self.window is not None:
+            low, high = torch.maximum(low, self.window[0]), torch.minimum(high, self.window[1])
+        return low - facts.step / 2, high + facts.step / 2
+
     def _exact_values(self) -> Tensor:
         spikes = F.pad(self.table.spikes(self.columns), (0, TIES))
         if self.tied is None:
@@ -131,12 +164,9 @@ class Forecast:
 
     def _within_range(self) -> tuple[Tensor, Tensor, Tensor]:
         """The choices' weights in the range of the training rows, and each component's CDF at its two ends."""
-        facts = self.facts
-        ends = self.table.to_scores(
-            torch.stack([facts.low - facts.step / 2, facts.high + facts.step / 2]), self.columns
-        )
+        facts, ends = self.facts, self.table.to_scores(torch.stack(self._ends()), self.columns)
         sharpness = (-self.log_scale).exp()
-        low, high = (((end[:, None] - self.loc) * sharpness).sigmoid() for end in ends.to(self.loc.dtype))
+        low, high = (((end[..., None] - self.loc) * sharpness).sigmoid() for end in ends.to(self.loc.dtype))
         inside = (high - low).clamp(min=1e-6).masked_fill(facts.levels[:, None] > 0, 1)
         return _relative_exp(self.logits)[0] * F.pad(inside, (SPIKES + TIES, 0), value=1), low, high
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 SPIKES = 16  #: the most values of a column that have a probability of their own
+FILLS = 2  #: the most fill values at each end of a column
 KNOTS = 256  #: the most corners of the line from a column's values to normal scores
 
 
@@ -41,9 +42,38 @@ def find_spacing(values: np.ndarray) -> Spacing:
     return Spacing(values[0], max(1e-5 * (high - low), 1e-14 * size), False)
 
 
-def find_spikes(values: np.ndarray, counts: np.ndarray, spacing: Spacing) -> tuple[np.ndarray, np.ndarray]:
+def find_fill_values(values: np.ndarray, times: float = 5) -> np.ndarray:
+    """Which of these sorted, distinct values lie so many `times` the span of the others away from them, as -999 may.
+
+    There are at most `FILLS` at each end.
+    """
+    count = len(values)
+    for below, above in sorted(np.ndindex(FILLS + 1, FILLS + 1), key=sum, reverse=True):
+        first, last = below, count - 1 - above
+        if last - first < max(2, 2 * (below + above)):
+            continue
+        reach = times * (values[last] - values[first])
+        if (not below or values[first] - values[first - 1] > reach) and (
+            not above or values[last + 1] - values[last] > reach
+        ):
+            return (np.arange(count) < first) | (np.arange(count) > last)
+    return np.zeros(count, bool)
+
+
+def set_apart(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which values are in the column's range, and which are fill values. The rest are one-off extremes."""
+    far = find_fill_values(values)
+    inside = ~far
+    if counts.sum() >= 30:
+        inside[~far] = ~(find_fill_values(values[~far], 1) & (counts[~far] <= 2))
+    return inside, far & (counts > 2)
+
+
+def find_spikes(
+    values: np.ndarray, counts: np.ndarray, spacing: Spacing, most: int = SPIKES
+) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the values that are far commoner than their neighbours, and the counts without their excess."""
-    if len(values) <= SPIKES and counts.sum() >= 3 * len(values):
+    if len(values) <= most and counts.sum() >= 3 * len(values):
         return np.arange(len(values)), np.ones(len(values))
     # The usual count at a step, from the four nearest values on each side.
     at = np.arange(len(values))
@@ -52,7 +82,7 @@ def find_spikes(values: np.ndarray, counts: np.ndarray, spacing: Spacing) -> tup
     usual = (running[last + 1] - running[first] - counts) / ((values[last] - values[first]) / spacing.step).clip(min=1)
     stands_out = (counts > 2 * usual + 3 * usual**0.5) & (counts >= max(4, counts.sum() / 2000))
     spikes = np.flatnonzero(stands_out)
-    spikes = spikes[np.argsort(-counts[spikes], kind="stable")[:SPIKES]]
+    spikes = spikes[np.argsort(-counts[spikes], kind="stable")[:most]]
     rest = counts.astype(float)
     rest[spikes] = usual[spikes].clip(min=1)
     return spikes, rest

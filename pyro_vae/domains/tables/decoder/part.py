@@ -12,6 +12,7 @@ from ....parts.network import NetFactory, NetworkPart, Shape
 from ....registry import register_decoder
 from .distribution import TableDistribution
 from .predictor import Predictor
+from .rules import Order
 
 
 @register_decoder("table")
@@ -41,14 +42,18 @@ class Table(NetworkPart):
         dropout: float = 0.1,
         chained: bool = True,
         z_gain: float = 2.5,
+        personal: Sequence[int] = (),
+        withheld: Sequence[Sequence[int]] = (),
+        orders: Sequence[Order] = (),
     ):
         if len(shape) != 1:
             raise ValueError(f"decoder='table' needs flat rows, not shape={shape}: flatten them")
         super().__init__(net, (latent,), (integer("width", width),), context)
         sizes = integer("blocks", blocks, 0, MAX_LAYERS), integer("components", components, 1, 256)
         levels = tuple(categories) or (0,) * shape[0]
+        dropout, z_gain = number("dropout", dropout, zero=True), number("z_gain", z_gain)
         self.predictor = Predictor(
-            levels, width, *sizes, number("dropout", dropout, zero=True), bool(chained), number("z_gain", z_gain)
+            levels, width, *sizes, dropout, bool(chained), z_gain, personal, withheld, orders if chained else ()
         )
 
     @staticmethod

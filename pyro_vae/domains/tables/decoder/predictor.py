@@ -1,5 +1,8 @@
 """From what a column sees to its distribution."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +10,11 @@ from ....runtime import uses_bf16
 from .chain import Chain
 from .facts import EVERY, Cells, Columns
 from .forecast import NEVER, Forecast, sizes
+from .measuring import SPIKES
+from .rules import Order, Rules
+from .ties import TIES
+
+EXACT = math.log(150)  #: the log-odds from which a tie counts as a rule without exceptions
 
 
 class Predictor(nn.Module):
@@ -23,11 +31,15 @@ class Predictor(nn.Module):
         dropout: float,
         chained: bool,
         z_gain: float,
+        personal: Sequence[int] = (),
+        withheld: Sequence[Sequence[int]] = (),
+        orders: Sequence[Order] = (),
     ):
         super().__init__()
         self.shape, self.chained, self.components, self.z_gain = (len(levels),), chained, components, z_gain
         count, outputs = len(levels), sum(sizes(components))
-        self.columns = Columns(levels, chained)
+        self.columns = Columns(levels, chained, personal)
+        self.rules = Rules(self.columns, withheld, orders)
         self.chain = Chain(levels, outputs, width, blocks, dropout)
         # Numbers often follow each other closely, and a network would take long to learn a straight line.
         self.slopes = nn.Parameter(torch.zeros(count, count, components)) if chained else None
@@ -49,6 +61,14 @@ class Predictor(nn.Module):
             counts = x[:, j].nan_to_num(size).long().bincount(minlength=size)[:size]
             self.chain.choosers.get_parameter(f"{j}.bias").copy_((counts + 0.5).log())
 
+    def exact_ties(self) -> Tensor:
+        """Which of each column's ties held in all training rows, or nearly all."""
+        return self.baseline[:, 1 + SPIKES : 1 + SPIKES + TIES] > EXACT
+
+    def restrict(self, forecast: Forecast, x: Tensor | None = None) -> Forecast:
+        """The forecast without withheld levels, nor what the rules forbid beside the values in `x`."""
+        return self.rules.restrict(forecast, x, self.exact_ties())
+
     def forecast(self, from_z: Tensor, cells: Cells | None = None, visible: Tensor | None = None) -> Forecast:
         """Every column's distribution. Column j sees the cell i where `visible[..., j, i]`, or else only z."""
         from_z = from_z[..., None, :].bfloat16() if uses_bf16.get() else from_z[..., None, :]
@@ -66,6 +86,10 @@ class Predictor(nn.Module):
     ) -> Forecast:
         """The same for some columns, from what they have heard and the normal `scores` that they see."""
         outputs, level_logits = self.chain(heard, columns)
+        if ties is not None:  # only an exact tie may leave the range of the training rows
+            (values, usable), facts = ties, self.columns.facts(columns)
+            inside = (values >= facts.low[:, None]) & (values <= facts.high[:, None])
+            ties = values, usable & (inside | self.exact_ties()[columns])
         forecast = Forecast(self.columns, columns, outputs + self.baseline[columns], level_logits, ties)
         if scores is not None and self.slopes is not None:
             forecast.loc = forecast.loc + torch.einsum("...ji,jim->...jm", scores, self.slopes[columns])
