@@ -23,6 +23,10 @@ class Colour(enum.Enum):
     RED, BLUE = "r", "b"
 
 
+class Size(str, enum.Enum):  # noqa: UP042
+    SMALL, LARGE = "s", "l"
+
+
 def samples(column, tmp_path, library=pd):
     frame = library.DataFrame({"value": column, "other": K % 3})
     vae = VAE.from_data(frame)
@@ -40,10 +44,11 @@ def samples(column, tmp_path, library=pd):
         pd.Series(2**60 + K % 5, dtype="Int64").mask(FILLED),
         pd.Series([uuid.UUID(int=k % 4 + 2**100) for k in K.tolist()]),
         pd.Series([Colour.RED, Colour.BLUE] * 100),
+        pd.Series([Size.SMALL, Size.LARGE] * 100, dtype=object),
         pd.Series([datetime.time(8 + k % 4, 30) for k in K]),
         pd.Series(["2024-01-01", "2024-01-01 12:30"] * 100).str.replace(r"01$", "01 00:00", regex=True),
     ],
-    ids=["long", "long category", "long with holes", "uuid", "enum", "time", "text"],
+    ids=["long", "long category", "long with holes", "uuid", "enum", "text enum", "time", "text"],
 )
 def test_samples_are_the_real_values(column, tmp_path):
     _, _, drawn = samples(column, tmp_path)

@@ -75,6 +75,10 @@ class Column:
             return self._numbers(cells)
         if cells.values.dtype == object and self.kind == "datetime":
             cells = self.parse_times(cells)
+        if cells.form == "time":  # of day
+            cells = from_objects(
+                t if t is None else datetime.combine(datetime.min, t) - datetime.min for t in cells.values
+            )
         if cells.values.dtype.kind != ("M" if self.kind == "datetime" else "m"):
             raise self.error(f"holds {example(cells)!r}, but must hold {self.kind}s, or text such as '2024-01-31'")
         if bool(cells.zone) != bool(self.zone):
@@ -97,7 +101,8 @@ class Column:
         any_case = {text.casefold(): k for text, k in known.items() if len(text) > 2 and folded[text.casefold()] == 1}
         for position, level in enumerate(self.levels):
             known |= {text_of(level): position} | ({str(int(level)): position} if type(level) is bool else {})
-        labels = labels_of(cells)
+        is_rounded = cells.form == "long" and self.form != "long"  # as its levels then are
+        labels = labels_of(ColumnValues(cells.values.astype(np.float64)) if is_rounded else cells)
         found: dict[Any, float] = {
             label: known.get(
                 text_of(plain(label)),

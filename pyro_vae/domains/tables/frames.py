@@ -4,7 +4,7 @@ import io
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import reduce
@@ -127,13 +127,11 @@ def from_objects(items: Iterable[Any], holes: Any = False) -> ColumnValues:
         return ColumnValues(values.astype("timedelta64[us]"))
     if len(kinds) == 1 and all_are(Enum):
         (kind,) = kinds
-        values[present] = [member.name for member in values[present]]
         return ColumnValues(values, form=f"{kind.__module__}:{kind.__qualname__}")
     if all_are(UUID) and kinds:
         return ColumnValues(values, form="uuid")
     if all_are(time) and kinds and not any(value.tzinfo for value in values[present]):
-        values[present] = [datetime.combine(date.min, value) - datetime.min for value in values[present]]
-        return ColumnValues(values.astype("timedelta64[us]"), form="time")
+        return ColumnValues(values, form="time")
     if all_are(Integral) and any(abs(int(value)) > 2**53 for value in values[present]):
         values[present] = list(map(int, values[present]))
         return ColumnValues(values, form="long")
@@ -152,15 +150,15 @@ def from_objects(items: Iterable[Any], holes: Any = False) -> ColumnValues:
 
 def maker_of(form: str | None) -> Callable[[Any], Any]:
     """What turns a category's level back into the kind of object that it was."""
-    if form == "uuid":
-        return UUID
+    if form in ("uuid", "time"):
+        return UUID if form == "uuid" else time.fromisoformat
     module, is_enum, name = (form or "").partition(":")
     if not is_enum:
         return lambda level: level
     found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
     if not (isinstance(found, type) and issubclass(found, Enum)):
         raise ImportError(f"a column holds the enum {name}: define it at the top of {module}, and import that first")
-    return found.__getitem__
+    return {plain(member): member for member in found}.__getitem__
 
 
 def is_hole(value: Any) -> bool:
@@ -171,6 +169,7 @@ def is_hole(value: Any) -> bool:
 def plain(label: Any) -> Name:
     """A label as JSON can hold it."""
     label = label.item() if isinstance(label, np.generic) else label
+    label = label.value if isinstance(label, Enum) and isinstance(label, Name) else label
     return label if isinstance(label, Name) else text_of(label) or str(label)
 
 

@@ -50,8 +50,8 @@ def guess_column(name: Hashable, cells: ColumnValues, wanted: str | None, *, cat
     if holes.all():
         return replace(column, kind="empty")
     kind = wanted or ("category" if categorical else {"f": "real", "M": "datetime", "m": "duration"}.get(stored))
-    if cells.form == "long" and not kind and _round_apart(cells):
-        kind = "integer"
+    if not kind and (cells.form == "time" or (cells.form == "long" and _round_apart(cells))):
+        kind = "duration" if cells.form == "time" else "integer"
     kind = kind or _kind_of_labels(column, Counter(_hashable(column, cells)))
     column = replace(column, kind=kind)
     if kind == "category":
@@ -59,10 +59,8 @@ def guess_column(name: Hashable, cells: ColumnValues, wanted: str | None, *, cat
     if cells.form == "long":
         present = cells.values[~holes]
         column = replace(column, ends=(str(present.min()), str(present.max())))
-    if categorical or (
-        stored == "O" and kind != "datetime" and cells.form != "long"
-    ):  # it is given back as what it now is
-        column = replace(column, dtype=None)
+    if categorical or (stored == "O" and kind != "datetime" and cells.form not in ("long", "time")):
+        column = replace(column, dtype=None)  # it is given back as what it now is
     if kind == "datetime":
         return _with_clock(column, cells)
     values = column.encode(cells)[~holes]
