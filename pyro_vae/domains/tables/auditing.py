@@ -1,5 +1,6 @@
 """How faithful a table's synthetic rows are, and how much they tell of the training rows."""
 
+import textwrap
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +75,7 @@ class Audit:
         """The scores beside their ideals, and the worst columns and pairs beside real rows."""
         from matplotlib.figure import Figure  # slow to import
 
-        figure = Figure((7, 6), dpi=110, layout="constrained")
+        figure = Figure((7, 6.5), dpi=110, layout="constrained")
         scores = [("detection", (self.detection, 1.0)), ("copies", self.copies), ("closer", (self.closer, 0.5))]
         scores += [(f"membership, {source}", (auc, 0.5)) for source, auc in self.membership.items()]
         panels = {title: items for title, items in ({"scores": scores} | self._worst()).items() if items}
@@ -83,7 +84,9 @@ class Audit:
             ours, real = np.transpose(values)
             axes.barh(range(len(names)), ours, color="C1", label="synthetic rows")
             axes.plot(real, range(len(names)), "k|", markersize=14, markeredgewidth=2, label="real rows, or the ideal")
-            axes.set_yticks(range(len(names)), [name[:40] for name in names], parse_math=False, fontsize=8)
+            axes.set_yticks(
+                range(len(names)), [textwrap.fill(name, 36) for name in names], parse_math=False, fontsize=7
+            )
             axes.set_title(title, fontsize=9)
             axes.invert_yaxis()
         figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
