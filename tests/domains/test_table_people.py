@@ -37,6 +37,7 @@ def orders(n=1500):
         (["customer"], {}, "email"),
         ([], {"customer": "id"}, "email"),
         (["customer", "email"], {}, "born|salary"),
+        (["customer", "email", "diagnosis"], {}, "born|salary"),
         (["email", "born", "salary", "diagnosis"], {}, "customer"),
     ],
 )
@@ -49,6 +50,11 @@ def test_what_follows_from_a_number_is_no_person():
     age = np.random.default_rng(0).integers(18, 80, 500)
     VAE.from_data(pd.DataFrame({"age": age, "square": age**2, "log": np.log(age), "old": age > 60}))
     VAE.from_data(orders(), types={"customer": "category"})
+
+
+def test_an_ignored_key_still_tells_whose_rows_they_are():
+    vae = VAE.from_data(orders(), types={"customer": "ignore", "email": "ignore"})
+    assert [column.name for column in vae.schema.layout.columns if column.personal] == ["born", "salary", "diagnosis"]
 
 
 def test_ids_are_fresh_and_nobody_is_copied():

@@ -79,8 +79,8 @@ class TableDomain(Domain):
                 }
             cells = ColumnValues(np.zeros(1)) if kind == "ignore" else _cells(column)
             columns.append(guess_column(name if is_plain(name) else str(name), cells, kind, **stored))  # type: ignore[arg-type]
-            if kind == "id":
-                ids.append(people.owners(cells))
+            if kind == "id" or (kind == "ignore" and people.suggests_a_person(name)):
+                ids.append(people.owners(_cells(column)))
             elif columns[-1].is_modelled:
                 numbers.append(columns[-1].encode(cells))
         if not numbers:

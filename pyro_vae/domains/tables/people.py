@@ -1,7 +1,7 @@
 """Keeping the people in a table out of its samples: keys that stand for a person, and levels that few rows have."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,10 @@ _PERSON = re.compile(
     r"|account|(first|last|full|user|sur)?_?name)(\W|_)?(no|nr|number)?$"
 )
 _EMAIL = re.compile(r"[^@\s]+@[^@\s]+\.\w+")
+
+
+def suggests_a_person(name: Hashable) -> bool:
+    return bool(ID_NAME.search(str(name)) or _PERSON.search(str(name)))
 
 
 def owners(cells: ColumnValues) -> np.ndarray:
@@ -71,14 +75,13 @@ def _refuse_keys(columns: Sequence[Column], x: np.ndarray, typed: Collection[str
         column, decided = columns[j], _decided_by(x[:, j], x)
         decided[j] = False
         if vouched[j]:
-            vouched |= decided & (str(column.name) in typed)
+            vouched |= decided
             continue
         table = x[np.unique(x[:, j], return_index=True)[1]][: distinct[j]]
         if not column.levels:  # a square, a logarithm or a band says no more than the number itself
             steps = np.diff(table, axis=0)
             decided &= ((steps > 0).sum(0) > 2) & ((steps < 0).sum(0) > 2)
-        telling = decided.sum() >= (1 if column.levels else 2)
-        if telling and len(np.unique(np.nan_to_num(table[:, decided]), axis=0)) >= distinct[j] / 2:
+        if decided.any() and len(np.unique(np.nan_to_num(table[:, decided]), axis=0)) >= distinct[j] / 2:
             names = ", ".join(repr(columns[k].name) for k in np.flatnonzero(decided)[:4])
             raise column.error(f"may be the key of a person, since it repeats and decides {names}: {_cure(column)}")
         if _is_named(column):
@@ -86,9 +89,8 @@ def _refuse_keys(columns: Sequence[Column], x: np.ndarray, typed: Collection[str
 
 
 def _is_named(column: Column) -> bool:
-    name = str(column.name)
     is_mail = bool(column.levels) and bool(_EMAIL.fullmatch(str(column.levels[-1]).strip()))
-    return is_mail or (column.kind in ("category", "integer") and bool(ID_NAME.search(name) or _PERSON.search(name)))
+    return is_mail or (column.kind in ("category", "integer") and suggests_a_person(column.name))
 
 
 def _cure(column: Column) -> str:
