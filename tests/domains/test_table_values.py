@@ -6,13 +6,14 @@ import uuid
 
 import dateutil.tz
 import numpy as np
+import onnxruntime
 import pandas as pd
 import polars as pl
 import pytest
 from helpers import fit, repeatably
 from sample_data import people
 
-from pyro_vae import VAE
+from pyro_vae import VAE, audit, export
 
 K = np.arange(200)
 DAYS = pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta(K * 7 % 300, "D"))
@@ -138,3 +139,30 @@ def test_exact_ties_hold_among_several_holes():
     for rows in (vae.impute(holed), vae.impute(holed, draws=1)[0]):
         assert (rows.state.str[1] == rows.zip.str[3]).all()
         assert np.isclose(rows.total, rows.wage + rows.bonus).mean() > 0.995
+
+
+@pytest.mark.cuda
+def test_rules_on_a_gpu():
+    real = pd.concat([stays(300, 0), people(300).reset_index(drop=True)], axis=1)
+    real = real.assign(
+        key=np.arange(300) // 3, age=np.arange(300) // 3 * 7 % 90, score=np.where(np.arange(300) % 9, real.hours, -999)
+    )
+    real.loc[0, "job"] = "astronaut"
+    vae = VAE.from_data(real, types={"key": "id"})
+    fit(vae, real, device="cuda")
+    holed = real.assign(end=pd.NaT, zip=None, wage=np.nan, job=None)
+    given = vae.sample(50, given={"price": 100, "total": 20.0}, where=lambda rows: rows.age > 20)
+    for rows in (vae.sample(200), vae.generate(50), vae.impute(holed), *vae.impute(holed, draws=2), given):
+        assert (rows.end - rows.start).dt.days.between(1, 14).all() and "astronaut" not in set(rows.job)
+    assert audit(vae, real[:150], real[150:]).copies == (0, 0)
+
+
+def test_an_exported_decoder_keeps_the_rules(tmp_path):
+    real = stays(300, 0).assign(
+        job=["astronaut"] + ["cook"] * 299, score=np.where(np.arange(300) % 3, -999, np.arange(300))
+    )
+    vae = VAE.from_data(real)
+    fit(vae, real)
+    z = vae.embed(real)
+    (found,) = onnxruntime.InferenceSession(export.onnx(vae, tmp_path / "decoder.onnx")).run(None, {"input": z.numpy()})
+    assert np.isclose(found, vae.schema.to_tensor(vae.decode(z)), rtol=1e-4).mean() > 0.99
