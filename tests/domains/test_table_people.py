@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from helpers import fit, repeatably
+from sample_data import people
 
 from pyro_vae import VAE
 
@@ -49,6 +50,7 @@ def test_a_key_is_named_with_its_cure(dropped, types, named):
 def test_what_follows_from_a_number_is_no_person():
     age = np.random.default_rng(0).integers(18, 80, 500)
     VAE.from_data(pd.DataFrame({"age": age, "square": age**2, "log": np.log(age), "old": age > 60}))
+    VAE.from_data(people(20_000)[["total", "wage"]])
     VAE.from_data(orders(), types={"customer": "category"})
 
 

@@ -78,9 +78,10 @@ def _refuse_keys(columns: Sequence[Column], x: np.ndarray, typed: Collection[str
             vouched |= decided
             continue
         table = x[np.unique(x[:, j], return_index=True)[1]][: distinct[j]]
-        if not column.levels:  # a square, a logarithm or a band says no more than the number itself
+        if not column.levels:  # what mostly rises or falls with a number, as its square or a total does, says no more
             steps = np.diff(table, axis=0)
-            decided &= ((steps > 0).sum(0) > 2) & ((steps < 0).sum(0) > 2)
+            rises, falls = (steps > 0).sum(0), (steps < 0).sum(0)
+            decided &= np.minimum(rises, falls) > np.maximum(2, 0.3 * (rises + falls))
         if decided.any() and len(np.unique(np.nan_to_num(table[:, decided]), axis=0)) >= distinct[j] / 2:
             names = ", ".join(repr(columns[k].name) for k in np.flatnonzero(decided)[:4])
             raise column.error(f"may be the key of a person, since it repeats and decides {names}: {_cure(column)}")
