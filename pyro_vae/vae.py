@@ -74,7 +74,7 @@ class VAE(Model):
             domain: Their kind, where the data does not tell: `array`, `table`, `images`, `counts` or one of yours.
             arguments: Any of `VAE`, which override the choice. The model takes a `y` only with `classes` or `context`.
                 Other keywords go to the domain, such as a table's `types`: for single columns, `real`, `integer`,
-                `category`, `datetime` or `ignore`.
+                `category`, `datetime`, `id` or `ignore`.
         """
         ours = {name for base in cls.__mro__ if issubclass(base, Model) for name in inspect.signature(base).parameters}
         given = {key: value for key, value in arguments.items() if key in ours}

@@ -80,7 +80,7 @@ class TableDomain(Domain):
             cells = ColumnValues(np.zeros(1)) if kind == "ignore" else _cells(column)
             columns.append(guess_column(name if is_plain(name) else str(name), cells, kind, **stored))  # type: ignore[arg-type]
             if kind == "id" or (kind == "ignore" and people.suggests_a_person(name)):
-                ids.append(people.owners(_cells(column)))
+                ids.append(people.owners(cells if kind == "id" else _cells(column)))
             elif columns[-1].is_modelled:
                 numbers.append(columns[-1].encode(cells))
         if not numbers:
@@ -226,7 +226,7 @@ class TableDomain(Domain):
                 raise column.error(f"has the kind {column.kind!r} and {len(column.levels)} levels")
             # What reads the rest of the description does so now. Its library need not be installed for that.
             with suppress(ImportError):
-                cells = column.decode(np.zeros(1)) if column.kind != "id" else ColumnValues(np.zeros(1))
+                cells = column.decode(np.zeros(1))
                 if table.library and column.is_modelled:
                     frames.make_column(table.library, cells, column.dtype)
         return table

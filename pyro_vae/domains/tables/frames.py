@@ -24,9 +24,8 @@ class ColumnValues(NamedTuple):
 
     values: np.ndarray
     zone: str | None = None  #: if they have one, the times are in UTC
-    form: str | None = (
-        None  #: if they came as objects: date, time, decimal, uuid, an enum's name, or long for huge ints
-    )
+    #: If they came as objects: date, time, decimal, uuid, an enum's name, or long for huge integers.
+    form: str | None = None
 
     def holes(self) -> np.ndarray:
         return np.equal(self.values, None) if self.values.dtype == object else np.isnan(self.values)  # type: ignore[call-overload]

@@ -6,17 +6,23 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...runtime import seeded
 from .columns import Column
+from .decoder.part import MAX_CHAINED
 from .decoder.predictor import Predictor
-from .orders import COLUMNS, find_orders
+from .orders import find_orders
 
 BINS = 10  #: into how many groups a column's values are put. Holes have one more
 
 
 def auc(higher: np.ndarray, lower: np.ndarray) -> float:
     """The chance that one of the first scores is above one of the second. A tie counts half."""
-    lower = np.sort(lower)
-    return float((lower.searchsorted(higher, "left") + lower.searchsorted(higher, "right")).mean() / 2 / len(lower))
+    return float(_rank(higher, np.sort(lower)).mean())
+
+
+def _rank(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Each value's place among the sorted `known` ones, from 0 to 1. Equal values share the middle of their places."""
+    return (known.searchsorted(values, "left") + known.searchsorted(values, "right")) / max(1, 2 * len(known))
 
 
 def detection(real: np.ndarray, drawn: np.ndarray, is_category: np.ndarray) -> float:
@@ -49,18 +55,14 @@ class Space:
         self.sorted, self.is_category = [np.sort(values[~np.isnan(values)]) for values in rows.T], is_category
 
     def _ranks(self, x: np.ndarray) -> np.ndarray:
-        """From 0 to 1. Equal values share the middle of their ranks."""
-        ranks = [
-            (known.searchsorted(values, "left") + known.searchsorted(values, "right")) / max(1, 2 * len(known))
-            for known, values in zip(self.sorted, x.T, strict=True)
-        ]
+        ranks = [_rank(values, known) for values, known in zip(x.T, self.sorted, strict=True)]
         return np.where(np.isnan(x), np.nan, np.stack(ranks, 1))
 
     def gaps(self, x: np.ndarray, other: np.ndarray) -> np.ndarray:
         """The total variation between two equal sets, in each pair of columns. The diagonal has single ones."""
 
         def counts(rows: np.ndarray) -> torch.Tensor:
-            bins = np.nan_to_num((self._ranks(rows)[:, :COLUMNS] * BINS).clip(max=BINS - 1), nan=BINS)
+            bins = np.nan_to_num((self._ranks(rows)[:, :MAX_CHAINED] * BINS).clip(max=BINS - 1), nan=BINS)
             flags = F.one_hot(torch.from_numpy(bins).long(), BINS + 1).flatten(1).float()
             return (flags.T @ flags).reshape(bins.shape[1], BINS + 1, -1, BINS + 1)
 
@@ -88,8 +90,8 @@ def broken_rules(
         f"{names[lower]} is never above {names[upper]}": x[..., lower] > x[..., upper]
         for lower, upper, *_ in find_orders(columns, train)
     }
-    if len(columns) <= COLUMNS:
-        with torch.random.fork_rng(devices=[]):
+    if len(columns) <= MAX_CHAINED:
+        with seeded(0):
             predictor = Predictor(tuple(len(column.levels) for column in columns), 1, 0, 1, 0, True, 1)
         predictor.initialize(torch.from_numpy(train))
         table, rows, said = predictor.columns, torch.from_numpy(x), set()

@@ -6,16 +6,16 @@ import numpy as np
 
 from .columns import Column
 from .decoder.measuring import find_fill_values
+from .decoder.part import MAX_CHAINED
 from .decoder.rules import Order
 
 ROWS = 1000  #: how many rows are searched. What they suggest is checked on all
 PARTNERS = 6  #: the most rules between a column and those before it
-COLUMNS = 256  #: a wider table's columns are not drawn in turn
 
 
 def find_orders(columns: Sequence[Column], x: np.ndarray) -> tuple[Order, ...]:
     """The orders that hold in all rows, and that columns drawn apart would often break."""
-    if len(columns) > COLUMNS:
+    if len(columns) > MAX_CHAINED:
         return ()
     units = np.array([column.kind.replace("integer", "real") for column in columns])
     numbers = {j: _without_fill_values(x[:, j]) for j in np.flatnonzero(units != "category").tolist()}

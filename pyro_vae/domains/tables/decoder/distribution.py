@@ -57,7 +57,7 @@ class TableDistribution(SelfCompleting, dist.TorchDistribution):
         """Each row's loss in the task that it draws by lot, and whether that is the density itself."""
         cells, known, visible = self._read(value)
         if visible is None:  # the columns see only z, whatever the question
-            losses = -self.log_prob(value)
+            losses = -self._score(value, cells, known, visible, self.from_z)
             return losses, torch.ones_like(losses, dtype=torch.bool)
         lot, hidden = torch.rand(2, *value.shape[:-1], 1, device=value.device)
         alone, among = lot > 1 - FROM_Z_ALONE, lot < FROM_ANY_OTHERS
@@ -101,9 +101,8 @@ class TableDistribution(SelfCompleting, dist.TorchDistribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         from_z = self.from_z.expand(*sample_shape, *self.from_z.shape)
         nothing = from_z.new_full((*from_z.shape[:-1], *self.event_shape), math.nan, dtype=torch.float64)
-        return drawing.in_order(self.predictor, from_z, nothing, nothing.new_zeros(self.event_shape, dtype=torch.bool))[
-            0
-        ]
+        given = nothing.new_zeros(self.event_shape, dtype=torch.bool)
+        return drawing.in_order(self.predictor, from_z, nothing, given)[0]
 
     def draw_given(self, x: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
         return drawing.in_order(self.predictor, self.from_z, x, given)

@@ -65,7 +65,8 @@ class _Walk:
     def forecast(self, column: slice, readable: Tensor) -> Forecast:
         ties = self.ties(column, readable) if self.table.has_tie[column.start] else None
         forecast = self.predictor.forecast_from(self.heard, column, self.scores, ties)
-        return self.predictor.restrict(forecast, torch.where(readable, self.x, math.nan))
+        reads_others = self.predictor.rules.reads_others(column.start)
+        return self.predictor.restrict(forecast, torch.where(readable, self.x, math.nan) if reads_others else None)
 
     def tell(self, column: slice, *, rows: Tensor | bool = True, holes: bool = False) -> None:
         """Let the columns still to come hear of this one's values in these `rows` and, with `holes`, of its holes."""

@@ -69,9 +69,7 @@ def set_apart(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nd
     return inside, far & (counts > 2)
 
 
-def find_spikes(
-    values: np.ndarray, counts: np.ndarray, spacing: Spacing, most: int = SPIKES
-) -> tuple[np.ndarray, np.ndarray]:
+def find_spikes(values: np.ndarray, counts: np.ndarray, spacing: Spacing, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the values that are far commoner than their neighbours, and the counts without their excess."""
     if len(values) <= most and counts.sum() >= 3 * len(values):
         return np.arange(len(values)), np.ones(len(values))

@@ -14,6 +14,8 @@ from .distribution import TableDistribution
 from .predictor import Predictor
 from .rules import Order
 
+MAX_CHAINED = 256  #: by default, the columns of a wider table are not drawn in turn
+
 
 @register_decoder("table")
 class Table(NetworkPart):
@@ -59,7 +61,7 @@ class Table(NetworkPart):
     @staticmethod
     def defaults(shape: Shape) -> dict[str, Any]:
         count = math.prod(shape)  # a step's cost grows with the columns and, if they are chained, with their square
-        return {"width": 64 if count <= 64 else 32, "chained": count <= 256}
+        return {"width": 64 if count <= 64 else 32, "chained": count <= MAX_CHAINED}
 
     def training_defaults(self, rows: int) -> dict[str, Any]:
         """A short run at a high rate, which pays off only at its end. The fewer the steps, the more each decays."""

@@ -41,6 +41,10 @@ class Rules:
             self.bounds[upper].append((lower, least, most))
             self.bounds[lower].append((upper, -most, -least))
 
+    def reads_others(self, j: int) -> bool:
+        """Whether the limits on column `j` depend on the rest of the row."""
+        return bool(self.bounds[j] or self.table.decides[j])
+
     def window(self, j: int, x: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the most that column `j` may be."""
         low, high = torch.full_like(x[..., j], -math.inf), torch.full_like(x[..., j], math.inf)
