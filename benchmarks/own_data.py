@@ -87,7 +87,8 @@ def counts() -> None:
         score = lambda log_r, x: stats.nbinom.logpmf(x, np.exp(log_r), 1 / (1 + mean / np.exp(log_r))).mean()  # noqa: E731
         return score(optimize.minimize_scalar(lambda log_r: -score(log_r, seen), bounds=(-6, 10)).x, held)
 
-    print(f"Counts, independent negative binomials: {sum(map(independent, train.T.toarray(), test.T.toarray())):.2f}")
+    total = sum(map(independent, train.T.toarray(), test.T.toarray(), strict=True))
+    print(f"Counts, independent negative binomials: {total:.2f}")
     for decoder in ("negative_binomial", "poisson"):
         vae = trained(train, decoder=decoder, shape=train.shape[1:])
         print(f"Counts, {decoder}: {vae.evaluate(test, 1000).log_likelihood:.2f} after {vae.history.seconds[-1]:.0f} s")

@@ -19,6 +19,20 @@ def one_hot(*frames):
     return np.split(joined, np.cumsum([len(frame) for frame in frames])[:-1])
 
 
+def standardised(train, test):
+    """Both one-hot, in the units of `train`, with its means in the holes."""
+    x, x_test = one_hot(train, test)
+    mean, spread = np.nanmean(x, 0), np.nanstd(x, 0)
+    return [np.nan_to_num((rows - mean) / np.where(spread > 0, spread, 1)) for rows in (x, x_test)]
+
+
+def slope(frame):
+    """That of y on x, given w, by least squares, and its variance."""
+    design = np.c_[frame.x, frame.w, np.ones(len(frame))]
+    weights, squares = np.linalg.lstsq(design, frame.y)[:2]
+    return weights[0], squares[0] / (len(frame) - 3) * np.linalg.inv(design.T @ design)[0, 0]
+
+
 def detection(real, synthetic):
     """1 − (2·AUC − 1) of a default XGBoost classifier between the two, by three-fold cross-validation."""
     labels = np.repeat([0, 1], [len(real), len(synthetic)])
@@ -96,9 +110,7 @@ def coverage(truth, holed, copies):
 
 def outlier_peers(train, test, odd, seed):
     """The AUROC of an isolation forest, and of the mean distance to five standardised neighbours."""
-    x, x_test = one_hot(train, test)
-    mean, spread = np.nanmean(x, 0), np.nanstd(x, 0)
-    x, x_test = (np.nan_to_num((rows - mean) / np.where(spread > 0, spread, 1)) for rows in (x, x_test))
+    x, x_test = standardised(train, test)
     forest = -IsolationForest(random_state=seed).fit(x).score_samples(x_test)
     distance = NearestNeighbors(n_neighbors=5).fit(x).kneighbors(x_test)[0].mean(1)
     return roc_auc_score(odd, forest), roc_auc_score(odd, distance)

@@ -1,6 +1,5 @@
 """Finds the domain of some data, and with it the arguments of a `VAE` that suit that data."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from .data.items import as_pair, refuse_unused_values
 from .data.opening import is_pair, row_shape
 from .parts.contract import KINDS
 from .registry import name_of, options_of
+from .runtime import signature
 
 
 def choose(data: Any, domain: str | None, hints: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any], Rows]:
@@ -55,7 +55,7 @@ def _detect(data: Any, name: str | None, hints: dict[str, Any], given: dict[str,
 
 def _takes(detect: Callable, hints: dict[str, Any]) -> bool:
     try:
-        inspect.signature(detect).bind_partial(None, **hints)
+        signature(detect).bind_partial(None, **hints)
     except TypeError:
         return False
     return True
@@ -63,5 +63,5 @@ def _takes(detect: Callable, hints: dict[str, Any]) -> bool:
 
 def _call(method: Callable, value: Any, hints: Mapping[str, Any] | None = None, **offers: Any) -> Any:
     """Call a domain's method with all of the hints, and those of the offers that its signature names."""
-    wanted = inspect.signature(method).parameters
+    wanted = signature(method).parameters
     return method(value, **(hints or {}), **{key: offer for key, offer in offers.items() if key in wanted})

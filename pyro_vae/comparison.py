@@ -65,7 +65,8 @@ class Comparison:
     def _table(self) -> list[list[str]]:
         figures = self.figures()
         rows = [
-            [name, *map(_cell, (column[name] for column in figures.values()), (2, 2, 1, 0))] for name in self.reports
+            [name, *map(_cell, (column[name] for column in figures.values()), (2, 2, 1, 0), strict=True)]
+            for name in self.reports
         ]
         for row in rows:  # a mean over the seeds that happened to work would flatter it
             if failed := self.failures.get(row[0]):
@@ -75,7 +76,9 @@ class Comparison:
     def __repr__(self) -> str:
         table = self._table()
         first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        return "\n".join("   ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table)
+        return "\n".join(
+            "   ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)]) for name, *cells in table
+        )
 
     def _repr_html_(self) -> str:
         rows = (

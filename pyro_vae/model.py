@@ -32,7 +32,7 @@ def _with_own_sites(method: Callable) -> Callable:
     """Wraps every `model` and `guide`: the VAE keeps their `pyro.param` sites, and shows stock SVI its weights."""
 
     @functools.wraps(method)
-    def wrapper(self: "Model", *arguments: Any, **options: Any) -> Any:
+    def wrapper(self: Model, *arguments: Any, **options: Any) -> Any:
         with OwnSites(self, self.site_parameters, self.schema), on_its_device(self):
             result = method(self, *arguments, **options)
         if uses_param_store.get():
@@ -51,6 +51,8 @@ class Model(nn.Module):
     decoder: nn.Module
     schema: Schema
     config: Config
+    #: For a model from `from_data`: the arguments that its caller gave, each with the names of its options.
+    stated: dict[str, list[str]] | None = None
 
     #: A subclass that overrides the statement of the model has to say these itself.
     capturable = True
@@ -185,7 +187,7 @@ class Model(nn.Module):
 
     def snapshot(self) -> list[Any]:
         """A value that changes with anything but the weights that could change what the model computes."""
-        return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows"))
+        return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows", "stated"))
 
     def _register_weights(self) -> None:
         # The store keeps the first tensor that it sees under a name, so each instance needs its own names.

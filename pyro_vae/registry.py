@@ -1,17 +1,15 @@
 """Names for parts, and the one resolver that turns what a user passes into a module."""
 
-import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from torch import nn
 
-from .files import is_plain, pack
-from .runtime import is_ours
+from .files import is_plain, pack, unpack
+from .runtime import is_ours, signature
 
-Factory: TypeAlias = Callable[..., nn.Module]
-Spec: TypeAlias = str | tuple[str | Factory, Mapping[str, Any]] | Factory | nn.Module
-F = TypeVar("F", bound=Factory)
+type Factory = Callable[..., nn.Module]
+type Spec = str | tuple[str | Factory, Mapping[str, Any]] | Factory | nn.Module
 
 
 class Registry(dict[str, Factory]):
@@ -41,7 +39,7 @@ class Registry(dict[str, Factory]):
 
         return find, lambda: sorted(classes())
 
-    def register(self, name: str) -> Callable[[F], F]:
+    def register[F: Factory](self, name: str) -> Callable[[F], F]:
         """Return a decorator that adds a class or function under `name`.
 
         A name of your own can be registered again, as when a notebook cell runs twice. A built-in one
@@ -91,7 +89,7 @@ class Recipe:
 
     def _resolve(self, registry: Registry, given: Mapping[str, Any], shape: tuple[int, ...]) -> None:
         offered, withheld = {*registry.offered, *self.extras}, set(registry.occasional) - self.extras.keys()
-        parameters = list(inspect.signature(self.source).parameters.values())
+        parameters = list(signature(self.source).parameters.values())
         named = [
             parameter
             for parameter in parameters[registry.positional :]
@@ -108,7 +106,7 @@ class Recipe:
                 )
         suit: Any = getattr(self.source, "defaults", lambda _: {})
         extras = {"grid": (), **self.extras}
-        suited = suit(shape, **{key: extras[key] for key in inspect.signature(suit).parameters.keys() & extras})
+        suited = suit(shape, **{key: extras[key] for key in signature(suit).parameters.keys() & extras})
         defaults = {option: value for option, value in known.items() if is_plain(value) and option not in withheld}
         self.options = {**defaults, **suited, **given}
 
@@ -123,7 +121,7 @@ class Recipe:
 
     def takes(self, keyword: str) -> bool:
         """Whether it is a factory whose signature names the keyword."""
-        return not isinstance(self.source, nn.Module) and keyword in inspect.signature(self.source).parameters
+        return not isinstance(self.source, nn.Module) and keyword in signature(self.source).parameters
 
     @property
     def label(self) -> str:
@@ -134,6 +132,11 @@ class Recipe:
         if self.name is not None and is_plain(self.options):
             return {"name": self.name, "options": {key: pack(value) for key, value in self.options.items()}}
         return {"given": self.label}
+
+
+def spec_of(described: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The inverse of `Recipe.describe`, for a part with a name."""
+    return str(described["name"]), {key: unpack(value, {}) for key, value in described["options"].items()}
 
 
 def name_of(spec: Any) -> Any:

@@ -7,11 +7,12 @@ import signal
 import threading
 import traceback
 import warnings
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from itertools import chain
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import pyro
@@ -21,8 +22,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 CPU = torch.device("cpu")
-P = ParamSpec("P")
-R = TypeVar("R")
 
 #: What the caller gave to `torch.set_default_device`, while `cpu_by_default` has put that aside.
 callers_device: ContextVar[torch.device] = ContextVar("callers_device", default=CPU)
@@ -52,7 +51,12 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def cpu_by_default(function: Callable[P, R]) -> Callable[P, R]:
+def signature(function: Callable) -> inspect.Signature:
+    """That of a user's function, whose annotations may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
+def cpu_by_default[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Marks a public function. Indices, seeds and results belong on the CPU, whatever torch's default device is."""
 
     @functools.wraps(function)

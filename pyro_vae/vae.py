@@ -1,7 +1,6 @@
 """The front door: the model, and what is done with it."""
 
 import copy
-import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
@@ -20,10 +19,10 @@ from .inference.structure import structure_of
 from .inference.tracer import Tracer
 from .limits import integer
 from .model import Model
-from .registry import Spec
+from .registry import Spec, options_of
 from .runs import saving
 from .runs.recorder import recorded
-from .runtime import cpu_by_default, turn
+from .runtime import cpu_by_default, signature, turn
 from .training import History, Request, Trainer, learning
 from .training.launch import Launch
 from .training.losses import Penalty
@@ -76,10 +75,11 @@ class VAE(Model):
                 Other keywords go to the domain, such as a table's `types`: for single columns, `real`, `integer`,
                 `category`, `datetime`, `id` or `ignore`.
         """
-        ours = {name for base in cls.__mro__ if issubclass(base, Model) for name in inspect.signature(base).parameters}
+        ours = {name for base in cls.__mro__ if issubclass(base, Model) for name in signature(base).parameters}
         given = {key: value for key, value in arguments.items() if key in ours}
         chosen, rows = choose(data, domain, {key: arguments[key] for key in arguments.keys() - ours}, given)
         vae = cls(**chosen)
+        vae.stated = {key: list(options_of(value)) if key in saving.PLUGS else [] for key, value in given.items()}
         learning.set_provisional_scales(vae, data, rows)
         return vae
 
@@ -110,7 +110,7 @@ class VAE(Model):
         compile: bool | None = None,
         run_dir: PathLike | None = None,
         resume: bool = False,
-        callbacks: Iterable[Callable[["VAE", History], Any]] = (),
+        callbacks: Iterable[Callable[[VAE, History], Any]] = (),
         progress: bool = True,
     ) -> History:
         """Train, going on from the present weights. `None` means chosen from the data.
@@ -323,7 +323,7 @@ class VAE(Model):
         with turn:
             twin = copy.deepcopy(self)
         twin.replace_prior(prior, self.config.conditioned)
-        twin.history = History()
+        twin.history, twin.stated = History(), None
         return twin
 
     @cpu_by_default

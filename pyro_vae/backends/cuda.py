@@ -107,7 +107,7 @@ class Graph:
     It shares its memory with the graphs `beside` it, so the function must leave its results in older tensors.
     """
 
-    def __init__(self, beside: "Iterable[Graph]"):
+    def __init__(self, beside: Iterable[Graph]):
         self.pool: Any = next((other.pool for other in beside), None) or torch.cuda.graph_pool_handle()
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: list[Tensor] = []

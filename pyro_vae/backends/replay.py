@@ -66,7 +66,7 @@ class Replay:
                     if not uses[source] and source.op == "call_function":
                         memory.hold(values[source], -1)
 
-    def _place(self, op: Any, args: Any, kwargs: Any, memory: "_Memory") -> Any:
+    def _place(self, op: Any, args: Any, kwargs: Any, memory: _Memory) -> Any:
         """Add the call that computes one operation, if it needs one, and return where its result will be."""
         if torch.Tag.inplace_view in getattr(op, "tags", ()):  # such as squeeze_, which must not run twice
             op = getattr(getattr(aten, op.overloadpacket.__name__[:-1]), op._overloadname)
@@ -137,7 +137,7 @@ def _bound(op: Any, args: Any, kwargs: Any, slot: Tensor) -> Callable | None:
     trial = torch.empty_like(slot)
     try:
         function(*args, **kwargs, out=trial)
-    except (TypeError, RuntimeError):
+    except TypeError, RuntimeError:
         return None
     same = trial.shape == slot.shape and torch.equal(trial.nan_to_num(), slot.nan_to_num())
     return partial(function, *args, **kwargs, out=slot) if same else None

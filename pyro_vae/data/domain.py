@@ -1,7 +1,7 @@
 """How a kind of data plugs in. The built-in kinds, under `domains/`, use nothing that yours cannot."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -134,10 +134,9 @@ class Domain:
 
 
 DOMAINS: dict[str, type[Domain]] = {}  #: `from_data` asks the latest first
-D = TypeVar("D", bound=type[Domain])
 
 
-def register_domain(name: str) -> Callable[[D], D]:
+def register_domain[D: type[Domain]](name: str) -> Callable[[D], D]:
     """Return a decorator that adds a `Domain` under `name`, which is what saved files call it.
 
     A name that another class has is refused. The same class may come again, as when a notebook cell runs twice.

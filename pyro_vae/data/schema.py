@@ -40,18 +40,18 @@ class Batch(NamedTuple):
     x: Tensor
     y: Tensor | None = None
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return Batch(move(self.x, device), None if self.y is None else move(self.y, device))
 
     def tensors(self) -> tuple[Tensor, ...]:
         """`x`, and `y` if there is one, each contiguous."""
         return tuple(tensor.contiguous() for tensor in self if tensor is not None)
 
-    def pick(self, index: Any) -> "Batch":
+    def pick(self, index: Any) -> Batch:
         return Batch(self.x[index], None if self.y is None else self.y[index])
 
     @staticmethod
-    def join(batches: "list[Batch]") -> "Batch":
+    def join(batches: list[Batch]) -> Batch:
         ys = [batch.y for batch in batches if batch.y is not None]
         return Batch(torch.cat([batch.x for batch in batches]), torch.cat(ys) if ys else None)
 
@@ -86,7 +86,7 @@ class Schema:
     support: Any = field(default=constraints.real, compare=False)  # set from the model whenever rows are opened
 
     @classmethod
-    def checked(cls, shape: Any, classes: Any, context: Any, missing: Any, layout: Any) -> "Schema":
+    def checked(cls, shape: Any, classes: Any, context: Any, missing: Any, layout: Any) -> Schema:
         """The schema for the arguments of `VAE`."""
         shape = sizes("shape", shape) or (1,)
         names = class_names(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else ()

@@ -81,7 +81,7 @@ class ScaledNormal(dist.TorchDistribution):
         self.scaled, self.scaler, self.constant = dist.Normal(loc, scale), scaler, constant
         super().__init__(self.scaled.batch_shape, validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "ScaledNormal":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> ScaledNormal:  # type: ignore[override]
         return ScaledNormal(self.scaled.loc.expand(batch_shape), self.scaled.scale, self.scaler, self.constant)
 
     def log_prob(self, value: Tensor) -> Tensor:

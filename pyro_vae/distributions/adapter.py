@@ -55,7 +55,7 @@ class Adapter(ZukoToPyro):
         log_prob = super().log_prob(x)
         return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Adapter":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Adapter:  # type: ignore[override]
         shape = Size(batch_shape)
         split = len(shape) - len(self.dist.batch_shape)
         if shape[split:] == self.dist.batch_shape:

@@ -35,7 +35,7 @@ class Levels(dist.TorchDistribution):
     def probs(self) -> Tensor:
         return (self.weights @ self.curves + self.baseline).softmax(-1)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Levels":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Levels:  # type: ignore[override]
         return type(self)(self.weights.expand(*batch_shape, -1), self.curves, self.baseline)
 
     def log_prob(self, value: Tensor) -> Tensor:

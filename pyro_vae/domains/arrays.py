@@ -37,9 +37,12 @@ def for_values(rows: Rows, decoder: Any, found: set[str]) -> dict[str, Any]:
 def for_columns(rows: Rows) -> dict[str, Any]:
     """Those for flat rows whose columns may differ in kind."""
     columns = rows.schema.shape[0]
-    options = {"width": 32, "blocks": 1, "dropout": 0.2, "z_gain": 4.0} if len(rows) < 1500 else {}
+    categories = rows.schema.domain.offers().get("categories", ())
+    dropout = round(0.1 + 0.1 * (len(rows) < 4000) + 0.3 * sum(map(bool, categories)) / columns, 2)
+    options = {"dropout": dropout} | ({"width": 32, "blocks": 1} if len(rows) < 1000 else {"components": 12})
     latent = min(columns, 8) if columns <= 64 else 32
-    return {"prior": "mixture", "decoder": ("table", options), "latent": latent, "missing": True}
+    net = ("resmlp", {"width": 96, "blocks": 1} if columns <= 256 else {})  # the decoder's chain does most of the work
+    return {"prior": "mixture", "decoder": ("table", options), "net": net, "latent": latent, "missing": True}
 
 
 def look_at(rows: Rows) -> set[str]:

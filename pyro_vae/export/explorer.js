@@ -79,7 +79,7 @@ function showImage(values) {
 
 function cellText(value, { kind, levels, suffix }) {
   const iso = () => new Date(1000 * value).toISOString();
-  if (kind === "empty") return "";
+  if (kind === "empty" || Number.isNaN(value)) return "";
   if (kind === "category") return levels[value];
   if (kind === "datetime") return iso().slice(0, 19).replace("T", " ").replace(" 00:00:00", "") + suffix;
   return (Math.abs(value) >= 1e5 ? value.toFixed(0) : +value.toPrecision(5)) + suffix;

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -116,8 +115,8 @@ def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
     except ImportError:
         raise ImportError("export needs two more packages: pip install onnx onnxruntime") from None
 
-    # On any failure the exporter logs its whole graph to stdout, from C++, whatever its `verbose`.
-    silent = patch.object(torch._C, "_jit_onnx_log", lambda *_: None)
+    # The exporter turns its log on whatever its `verbose`, and on any failure prints its whole graph from C++.
+    silent = patch.object(torch._C, "_jit_set_onnx_log_enabled", lambda *_: None)
     with torch.no_grad(), isolated(), seeded(0), warnings.catch_warnings(), silent:
         # The tracer's warnings are about constants that it folds; the comparison below is the real check.
         warnings.simplefilter("ignore")
@@ -154,6 +153,6 @@ def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
 def _compare(module: _Part, session: Any, inputs: dict[str, Tensor]) -> None:
     expected = module(*inputs.values())
     (found,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-    gap = float((torch.from_numpy(found) - expected).abs().max()) if found.shape == expected.shape else math.inf
-    if not gap <= 1e-3 * max(1, float(expected.abs().max())):
+    tolerance = 1e-3 * max(1, float(expected.nan_to_num(0).abs().max()))
+    if found.shape != expected.shape or not torch.from_numpy(found).allclose(expected, 0, tolerance, equal_nan=True):
         raise ValueError("its graph disagrees with PyTorch, as when a mean needs random draws or the data steers an if")

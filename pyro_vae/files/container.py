@@ -59,7 +59,7 @@ def _content(kind: str, metadata: Mapping[str, str]) -> dict[str, Any]:
     try:
         content = json.loads(metadata["pyro_vae"])
         newer, found = content["format"] > FORMAT, content["kind"]
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except ValueError, KeyError, TypeError, RecursionError:
         raise ValueError("its metadata is damaged") from None
     if newer:
         raise ValueError(f"it has format {content['format']}, newer than this version's {FORMAT}: upgrade pyro_vae")

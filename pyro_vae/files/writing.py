@@ -3,9 +3,8 @@
 import os
 import uuid
 from pathlib import Path
-from typing import TypeAlias
 
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 def write(path: PathLike, content: bytes) -> Path:

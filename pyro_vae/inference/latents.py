@@ -19,7 +19,7 @@ class Latent(NamedTuple):
     geometry: Literal["convex", "discrete", "sphere"]
 
     @classmethod
-    def of(cls, site: Site, rows: int) -> "Latent":
+    def of(cls, site: Site, rows: int) -> Latent:
         value, values = site["value"], support(site["fn"])
         width = math.prod(site["fn"].shape()) // rows
         if values.is_discrete:

@@ -231,5 +231,5 @@ def _broadcasts(model: Model, given: tuple[Tensor, ...], plates: Plates) -> bool
             for theirs, own in ((together.guide, alone.guide), (together.model, alone.model))
             for name, site in theirs.items()
         )
-    except (RuntimeError, ValueError, IndexError, AssertionError):
+    except RuntimeError, ValueError, IndexError, AssertionError:
         return False

@@ -1,6 +1,5 @@
 """The one way in which training and the verbs run a model: through its `model` and `guide`."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from ..distributions import bounds, from_normal, point_estimate
 from ..model import Model
 from ..parts.past import trained_by_pyro
 from ..parts.sites import left_out
-from ..runtime import first_tensor, on_its_device, setting
+from ..runtime import first_tensor, on_its_device, setting, signature
 from .latents import centre
 from .structure import Structure, arguments, structure_of
 from .traces import Run, Site, sample_sites, trace, with_draws
@@ -227,7 +226,7 @@ class Tracer:
         y = None if y is None else move(y, first_tensor(self.model).device).expand(rows, *y.shape[1:])
         _, *y_if_any = arguments(self.model, Batch(torch.empty(0), y))
         try:
-            inspect.signature(self.model.model).bind(None, *y_if_any, n=rows)
+            signature(self.model.model).bind(None, *y_if_any, n=rows)
         except TypeError:
             raise ValueError(
                 "to draw rows, define model(self, x=None, y=None, *, n=1), and let it run without x"

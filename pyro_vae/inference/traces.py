@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import reduce
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import pyro
 from pyro import poutine
@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 from ..distributions import cells_of, support
 from ..distributions.adapter import Adapter
 
-Site: TypeAlias = Any  #: Pyro's message about one `pyro.sample` statement
+type Site = Any  #: Pyro's message about one `pyro.sample` statement
 
 
 class Plates(NamedTuple):

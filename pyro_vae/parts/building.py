@@ -1,6 +1,5 @@
 """From what a user passes to three parts that fit each other."""
 
-import inspect
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from ..data import Schema
 from ..distributions import flattened, observed
 from ..limits import MAX_GRID, MAX_LATENT, allowance, integer, sizes
 from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
-from ..runtime import callers_device, first_tensor, on_its_device, running, seeded
+from ..runtime import callers_device, first_tensor, on_its_device, running, seeded, signature
 from .config import Config
 from .contract import BESIDE_PRIOR, KINDS, Borrowed, call, call_prior, loss_of, own_loss
 from .past import past_of
@@ -176,7 +175,7 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
         for kind, count in {"encoder": 1 if ys["encoder"] is None else 2, "decoder": 2}.items():
             with _blaming(kind, ", which trains a part by its method loss"):
                 if loss := loss_of(parts[kind]):
-                    inspect.signature(loss).bind(*[None] * count)
+                    signature(loss).bind(*[None] * count)
         with _blaming("encoder", setting):
             expect("encoder", call(encoder, x, ys["encoder"], z.dtype), (rows,), (latent,))
         with _blaming("prior", setting):

@@ -1,11 +1,11 @@
 """How a model was built."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ..files import is_plain, pack
+from ..runtime import signature
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Config:
 
 def describe_call(constructor: Callable, *arguments: Any, **options: Any) -> dict[str, Any]:
     """A call of a subclass's `__init__` as JSON. Its `*args` are taken to be for `VAE`, which describes its own."""
-    bound = inspect.signature(constructor).bind(*arguments, **options)
+    bound = signature(constructor).bind(*arguments, **options)
     named: dict[str, Any] = {}
     for name, parameter in list(bound.signature.parameters.items())[1:]:
         if parameter.kind is parameter.VAR_KEYWORD:

@@ -1,6 +1,5 @@
 """Setting a part's scales and starting values from training rows, and checking later rows against them."""
 
-import inspect
 from contextlib import nullcontext
 from functools import partial
 
@@ -9,7 +8,7 @@ import zuko
 from torch import Tensor, nn
 
 from ..data import Batch, Schema
-from ..runtime import is_ours, on_its_device
+from ..runtime import first_tensor, is_ours, on_its_device, signature
 from .contract import cast
 from .network import ContextPart
 from .past import TRAINED, TRIAL, past_of, trained_by_pyro
@@ -36,11 +35,18 @@ def initialize(part: nn.Module, sample: Batch, dtype: torch.dtype) -> None:
     hook = getattr(part, "initialize", None)
     # Zuko's mixture has a method of this name too, but it expects latents.
     if callable(hook) and not isinstance(part, zuko.mixtures.GMM):
-        if sample.y is not None and "y" in inspect.signature(hook).parameters:
+        if sample.y is not None and "y" in signature(hook).parameters:
             hook = partial(hook, y=cast(part, sample.y, dtype))
         with nullcontext() if isinstance(part, ContextPart) or is_ours(part) else on_its_device(part):
             hook(cast(part, sample.x, dtype))
     past_of(part).rows = len(sample.x)
+
+
+@torch.no_grad()
+def widen(part: nn.Module, sample: Batch) -> None:
+    """Show the rows of a later fit to a part that has `widen`."""
+    if callable(hook := getattr(part, "widen", None)):
+        hook(cast(part, sample.x, first_tensor(part).dtype).to(first_tensor(part).device))
 
 
 def check_scales(part: nn.Module, sample: Batch, schema: Schema, *, same_x: bool) -> None:

@@ -1,7 +1,7 @@
 """What the built-in parts share: the context that they may be given and, in encoders and decoders, a network."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..nets import MLP
 from .scaling import Scaler, soften
 
-Shape: TypeAlias = tuple[int, ...]
-NetFactory: TypeAlias = Callable[[Shape, Shape], nn.Module]
+type Shape = tuple[int, ...]
+type NetFactory = Callable[[Shape, Shape], nn.Module]
 
 
 class ContextPart(nn.Module):

@@ -85,7 +85,7 @@ class Scaler(nn.Module):
         shrunk = 0.1 < largest <= 1 and self.scale.min() > 8 and (x % 1 > 0).any()
         return bool(shrunk or (self(x).abs() > FAR).float().mean() > 0.05)
 
-    def _measure(self, x: Tensor) -> "_Statistics":
+    def _measure(self, x: Tensor) -> _Statistics:
         groups = len(self.center)
         values = x.reshape(len(x), groups, -1).transpose(0, 1).reshape(groups, -1)
         if x.ndim > 2:  # pixels abound; a prime stride does not favour any position

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Picture:
     """A sheet of pixels in `image`, or a chart in `figure`, which you may go on to edit with matplotlib."""
 
-    def __init__(self, image: "Image | None" = None, figure: "Figure | None" = None):
+    def __init__(self, image: Image | None = None, figure: Figure | None = None):
         self.image, self.figure = image, figure
 
     def save(self, path: files.PathLike) -> Path:

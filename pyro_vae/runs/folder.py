@@ -32,7 +32,7 @@ def _config(folder: Path) -> dict[str, Any]:
     """The folder's configuration, or nothing if `fit` did not write it."""
     try:
         config = json.loads((folder / CONFIG).read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return {}
     return config if isinstance(config, dict) and "pyro_vae" in config else {}
 
@@ -91,7 +91,7 @@ def _acquire(path: Path) -> BaseFileLock | None:
     lock = FileLock(path, timeout=0)
     try:
         lock.acquire()
-    except (OSError, NotImplementedError):
+    except OSError, NotImplementedError:
         return None
     return lock
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from ..limits import sizes
 from ..model import Model
 from ..parts.contract import BESIDE_PRIOR, KINDS
 from ..parts.past import TRAINED
-from ..runtime import seeded
+from ..registry import spec_of
+from ..runtime import first_tensor, seeded
 from ..training.holdout import HeldOut, TrainingData
 
 
@@ -45,6 +47,30 @@ def _upgrade_format_2(arguments: dict[str, Any], learned: dict[str, Any]) -> Non
         arguments["layout"] = {"domain": name, "found": layout}
     rows = learned.pop("initialized_from_rows")
     learned["parts"] = {kind: {"rows": rows[kind], "trained_by_pyro": False} for kind in KINDS}
+
+
+def keep_choices(model: Model, saved: dict[str, Any], undo: ExitStack) -> None:
+    """Give a model that is to resume a run what `from_data` chose for that run, where the caller has stated nothing."""
+    stated, config = model.stated, model.config
+    now = {kind: getattr(config, kind) for kind in (*KINDS, "net")}
+    if stated is None or config.constructor or any("given" in now[kind] or "given" in saved[kind] for kind in now):
+        return
+    kept = {}
+    for kind, part in now.items():
+        own = {key: part["options"][key] for key in stated.get(kind, ())}
+        is_other = kind in stated and part["name"] != saved[kind]["name"]
+        kept[kind] = part if is_other else saved[kind] | {"options": saved[kind]["options"] | own}
+    latent = config.grid or config.latent
+    kept_latent = latent if "latent" in stated else saved["latent"]
+    if kept == now and sizes("latent", kept_latent) == sizes("latent", latent):
+        return
+    for name in (*KINDS, "config", "prior_spec", "latent", "site_parameters", "untrained_rows"):
+        undo.callback(setattr, model, name, getattr(model, name))
+    specs = {kind: spec_of(part) for kind, part in kept.items()}
+    anchor, conditioned = first_tensor(model), None if model.prior_spec else config.conditioned
+    with seeded(0):
+        model.assemble(specs | {"latent": kept_latent, "conditioned": conditioned}, model.schema)
+    model.to(anchor)
 
 
 def keep_conditioning(model: Model, saved: dict[str, Any], undo: ExitStack) -> None:

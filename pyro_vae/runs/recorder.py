@@ -35,6 +35,7 @@ def recorded(launch: Launch, run_dir: PathLike, resume: bool) -> Iterator[Loop]:
         saved = checkpoint.load(writer.folder if writer else None, launch.processes, launch.data) if resume else None
         with ExitStack() as undo:  # what a refused call must take back
             if saved:
+                migrations.keep_choices(launch.model, saved["config"]["model"]["arguments"], undo)
                 migrations.keep_conditioning(launch.model, saved["config"]["model"]["arguments"], undo)
             loop, config = _checked_loop(launch, saved)
             undo.pop_all()

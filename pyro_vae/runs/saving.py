@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,14 +17,14 @@ from ..files import PathLike
 from ..limits import allowance, sizes
 from ..model import Model
 from ..parts.contract import KINDS
-from ..runtime import CPU, callers_device, first_tensor, seeded, setting, turn
+from ..registry import spec_of
+from ..runtime import CPU, callers_device, first_tensor, seeded, setting, signature, turn
 from ..training import learning
 from . import migrations
 
 PLUGS = (*KINDS, "net")
 SETTINGS = ("shape", "classes", "context", "missing", "layout")  #: the arguments that make the schema
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16)}
-M = TypeVar("M", bound=Model)
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def encode(model: Model) -> bytes:
         return files.encode("model", model.state_dict(), describe(model) | {"learned": learning.get_record(model)})
 
 
-def load(cls: type[M], path: PathLike, given: dict[str, Any]) -> M:
+def load[M: Model](cls: type[M], path: PathLike, given: dict[str, Any]) -> M:
     tensors, content = files.read("model", path)
     if (unknown := given.keys() - PLUGS) and cls.__init__ is Model.__init__:
         raise TypeError(f"load takes the parts {', '.join(PLUGS)}, not {', '.join(sorted(unknown))}")
@@ -65,7 +65,7 @@ def load(cls: type[M], path: PathLike, given: dict[str, Any]) -> M:
     return model
 
 
-def _build(cls: type[M], content: dict[str, Any], given: dict[str, Any], held: int) -> M:
+def _build[M: Model](cls: type[M], content: dict[str, Any], given: dict[str, Any], held: int) -> M:
     """A model with the saved arguments, for a file that holds this many numbers."""
     if (name := content["stated_by"]) and not cls.overrides_statement():
         raise ValueError(f"it holds a {name}, which has a model or guide of its own: use {name}.load(path)")
@@ -73,7 +73,7 @@ def _build(cls: type[M], content: dict[str, Any], given: dict[str, Any], held: i
     arguments: dict[str, Any] = {key: value for key, value in saved.items() if key not in PLUGS} | {
         "layout": as_layout(saved["layout"])
     }
-    arguments |= {kind: _spec(saved[kind]) for kind in PLUGS if "given" not in saved[kind]}
+    arguments |= {kind: spec_of(saved[kind]) for kind in PLUGS if "given" not in saved[kind]}
     arguments |= {kind: given[kind] for kind in PLUGS if kind in given}
 
     if cls.__init__ is Model.__init__:  # which refuses shapes that a saved model may have
@@ -116,7 +116,7 @@ def _constructor_call(
 
 
 def _takes_latent(cls: type, call: dict[str, Any]) -> bool:
-    kinds = {parameter.kind for parameter in inspect.signature(cls).parameters.values()}
+    kinds = {parameter.kind for parameter in signature(cls).parameters.values()}
     return "latent" not in call and {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= kinds
 
 
@@ -128,7 +128,3 @@ def _require(cls: type, keys: Iterable[str], known: dict[str, Any], saved: dict[
                 f"its {key}{label} was given as a module, as a factory or with options that are not plain values, "
                 f"so pass it again: {cls.__name__}.load(path, {key}=...)"
             )
-
-
-def _spec(described: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    return str(described["name"]), {key: files.unpack(value, {}) for key, value in described["options"].items()}

@@ -13,6 +13,7 @@ from ..data.opening import looks_like_y
 from ..data.survey import survey
 from ..inference.tracer import Tracer
 from ..runtime import warn
+from .plan import advice_for
 from .request import Request
 
 
@@ -61,20 +62,16 @@ class TrainingData:
             checksum = survey(self.val).checksum
             self.description["val"] = f"{len(self.val)} rows with the checksum {checksum}"
 
-    def hold_out(self, request: Request, untrained_rows: dict[str, int]) -> HeldOut:
-        """Set aside the rows with the lowest keys, so that the same data keeps its split in any order and any fit.
-
-        Args:
-            request: What was asked of `fit`.
-            untrained_rows: For the data of earlier fits, how many of those rows none of them trained on.
-        """
-        val, stop = self.val_count, request.rows_to_stop_by(len(self.rows) - self.val_count)
+    def hold_out(self, request: Request, tracer: Tracer) -> HeldOut:
+        """Set aside the rows with the lowest keys, so that the same data keeps its split in any order and any fit."""
+        val, rest = self.val_count, len(self.rows) - self.val_count
+        stop = 0 if advice_for(tracer, rest, request.only)["patience"] is None else request.rows_to_stop_by(rest)
         if (val or stop) and isinstance(self.rows, Stream) and not self.survey.repeatable:
             raise ValueError(
                 "this stream differs from one reading to the next, so no rows can be set aside from it: "
                 "pass epochs, and give val as data of its own"
             )
-        untrained = untrained_rows.get(self.survey.identity(), len(self.rows))
+        untrained = tracer.model.untrained_rows.get(self.survey.identity(), len(self.rows))
         if untrained:
             val = min(val, untrained)
             stop = min(stop, untrained - val) or stop

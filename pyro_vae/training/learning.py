@@ -81,7 +81,7 @@ def _sample_if_sound(open_rows: Callable[[], Rows]) -> Batch | None:
         rows = open_rows()
         sample = with_rare_values(rows.sample(max(16, rows.block)), rows)
         rows.schema.check(sample)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None
     return sample
 

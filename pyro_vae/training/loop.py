@@ -49,7 +49,7 @@ class Loop:
         self.seed, self.device = saved["seed"] if saved else seed, processes.device
         self.history = History(is_elbo=not tracer.structure.own_loss)
         self.best: dict[str, Any] | None = None  # the epoch, loss and weights that early stopping would keep
-        self.held = HeldOut(*saved["held_out"]) if saved else data.hold_out(request, self.model.untrained_rows)
+        self.held = HeldOut(*saved["held_out"]) if saved else data.hold_out(request, tracer)
         self.rows, val, stop = data.split(self.held)
         self.val = stop if val is None else val
         with seeded(self.seed, self.device):
@@ -72,6 +72,8 @@ class Loop:
         for kind, part in model.parts.items():
             if kind not in due and past_of(part).rows:
                 initializing.check_scales(part, self.sample, self.rows.schema, same_x=identity in model.untrained_rows)
+        for kind in trained.keys() - due:
+            initializing.widen(trained[kind], self.sample)
         with seeded(self.seed, self.device):
             if seems_sorted(self.rows, self.sample):
                 warn(

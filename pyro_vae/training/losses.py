@@ -3,9 +3,8 @@
 None of it enters a reported likelihood. A prior's own loss is in `Run`, since the verbs must know of it too.
 """
 
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
@@ -17,9 +16,9 @@ from ..inference.structure import arguments
 from ..inference.tracer import Tracer
 from ..inference.traces import Run
 from ..parts import contract
-from ..runtime import first_tensor
+from ..runtime import first_tensor, signature
 
-Penalty: TypeAlias = Callable[..., Tensor]  #: `f(vae, x, z)` gives one number for a batch
+type Penalty = Callable[..., Tensor]  #: `f(vae, x, z)` gives one number for a batch
 
 
 def parts_with_losses(tracer: Tracer) -> list[str]:
@@ -75,7 +74,7 @@ def encoder_loss(tracer: Tracer, batch: Batch) -> Tensor:
 def penalties(penalty: Penalty, tracer: Tracer, batch: Batch, run: Run) -> Tensor:
     """The penalty at each of a run's draws. It gets `y`, as the parts do, if its signature names it."""
     model, dtype = tracer.model, first_tensor(tracer.model).dtype
-    wants_y = "y" in inspect.signature(getattr(penalty, "forward", penalty)).parameters
+    wants_y = "y" in signature(getattr(penalty, "forward", penalty)).parameters
     extra = {"y": None if batch.y is None else model.schema.one_hot(batch.y, dtype).to(dtype)} if wants_y else {}
     x = batch.x if model.needs_float64 else batch.x.to(dtype)
     found = [penalty(model, x, z, **extra) for z in tracer.side_by_side(run)]

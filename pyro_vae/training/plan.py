@@ -123,7 +123,7 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         raise ValueError("only='prior' has nothing to train: this model does not call self.prior")
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:
         raise ValueError(f"batch_size is {request.batch_size}, but the loader's is {rows.batch_size}: give one")
-    advice = _advice(tracer, count, request.only)
+    advice = advice_for(tracer, count, request.only)
     suited = min(advice["batch_size"], max(8, 2**24 // (tracer.structure.width * draws)))
     batch_size = min(count, int(request.batch_size or rows.batch_size or suited))
     steps = rows.steps(batch_size)
@@ -152,7 +152,11 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         draws=draws,
         beta=_recorded("beta", request.beta),
         warmup=float(warmup),
-        patience=int(request.patience) if request.patience else max(advice["patience"], epochs // 5) if stops else None,
+        patience=int(request.patience)
+        if request.patience
+        else max(advice["patience"] or 0, epochs // 5)
+        if stops
+        else None,
         only=request.only,
         precision=request.precision,
         free_bits=float(request.free_bits),
@@ -168,7 +172,7 @@ def hiding_for(tracer: Tracer) -> float:
     return HIDING if tracer.model.missing and tracer.structure.data_site == "x" else 0.0
 
 
-def _advice(tracer: Tracer, rows: int, only: str | None) -> dict[str, Any]:
+def advice_for(tracer: Tracer, rows: int, only: str | None) -> dict[str, Any]:
     """The defaults for this many rows. The decoder may know better or, if it is trained alone, the prior."""
     steps, batch_size = (3000, 64) if rows < SMALL else (9400, 256)
     if only:  # a loss of the prior's own is noisier than a density, and its steps are cheap

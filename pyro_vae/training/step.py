@@ -143,7 +143,7 @@ class Trainer(SVI):
             finally:
                 self.prepared = False
 
-    def renewed(self) -> "Trainer":
+    def renewed(self) -> Trainer:
         """This trainer or, if the model now has other weights, a new one for those."""
         if self._has_same_weights():
             return self
@@ -243,7 +243,7 @@ class Trainer(SVI):
         grads = self._gradients(x, y)
         if grads is self.grads:
             return
-        with torch.no_grad():  # in torch 2.9 the zeros of an unused weight require a gradient
+        with torch.no_grad():  # the zeros of an unused weight may require a gradient
             if x.is_cuda:  # one launch for all
                 torch._foreach_copy_(self.grads, [grad.contiguous() for grad in grads])
             else:  # one by one, so that a replay can merge each copy with the cast before it

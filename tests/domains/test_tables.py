@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from dataclasses import replace
 from datetime import date
 from functools import partial
 
@@ -21,6 +22,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from pyro_vae import VAE, compare, export, plot
+from pyro_vae.domains.tables.decoder.findings import Findings
 from pyro_vae.domains.tables.decoder.measuring import find_spacing
 from pyro_vae.registry import ENCODERS, PRIORS
 
@@ -195,7 +197,8 @@ def test_the_density_sums_to_one_and_draws_follow_it(chained):
             "flag": pd.array(rng.choice([True, False, None], 900), "boolean"),
         }
     )
-    vae = VAE.from_data(frame, decoder=("table", {"chained": chained})).initialize(frame)
+    layout = replace(VAE.from_data(frame).schema.layout, rules=Findings())  # which would limit only the draws
+    vae = VAE.from_data(frame, decoder=("table", {"chained": chained}), layout=layout).initialize(frame)
     rows = shake(vae.decoder, 0.03).eval()(torch.randn(vae.latent))
     numbers = torch.arange(-8.0, 38)
     values = (
@@ -208,12 +211,13 @@ def test_the_density_sums_to_one_and_draws_follow_it(chained):
     with torch.no_grad():
         mass = torch.cat([rows.log_prob(piece).exp() for piece in every.split(4096)])
     assert mass.sum() == pytest.approx(1, abs=2e-3)
-    drawn, inside = rows.sample((40_000,)), ((every[:, 1:3] >= 0) & (every[:, 1:3] < 30)).all(1)
+    drawn, mass, inside = rows.sample((40_000,)), mass.reshape(list(map(len, values))), (numbers >= 0) & (numbers < 30)
+    for axis, kept in ((1, inside[:, None, None]), (2, inside[:, None])):  # each in turn is drawn within its range
+        later = tuple(range(axis, 4))
+        mass = mass * kept * mass.sum(later, keepdim=True) / (mass * kept).sum(later, keepdim=True).clamp(min=1e-30)
     events = [lambda x: x[:, 1] == x[:, 2], lambda x: x[:, 3].isnan(), lambda x: x[:, 0] < 5, lambda x: x[:, 2] > 20]
     for event in events:
-        assert event(drawn).double().mean() == pytest.approx(
-            float(mass[event(every) & inside].sum() / mass[inside].sum()), abs=0.01
-        )
+        assert event(drawn).double().mean() == pytest.approx(float(mass.flatten()[event(every)].sum()), abs=0.01)
 
 
 def test_a_real_column_integrates_to_one():
@@ -280,7 +284,8 @@ def test_every_kind_of_column_comes_back_as_it_went_in(library, tmp_path):
         and "mid" not in set(drawn["grade"])
         and drawn["date"].min() > date(2023, 12, 31)
     )
-    assert not vae.schema.to_tensor(results[-1]).isnan().any()
+    filled = vae.schema.to_tensor(results[-1])  # "maybe" has a hole wherever "nullable" is 0
+    assert filled.isnan().sum() == filled[:, vae.columns.index("maybe")].isnan().sum() == (filled[:, 3] == 0).sum()
 
 
 def test_odd_names_and_ignored_columns(tmp_path):

@@ -161,3 +161,10 @@ def test_only_the_prior_trains(prior):
     assert same_weights(twin.encoder, vae.encoder) and same_weights(twin.decoder, vae.decoder)
     assert twin.evaluate(x).elbo > vae.evaluate(x).elbo + 0.05
     assert history.train_loss[-1] == pytest.approx(-twin.evaluate(x).elbo, abs=0.3)
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def prior(latent: Count, df: Degrees = 3.0):  # noqa: F821
+        return Student(latent, df)
+
+    assert tiny(prior).prior.df == 3

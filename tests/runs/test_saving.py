@@ -32,7 +32,7 @@ def test_models_of_earlier_releases_open_whole(path):
 def test_tables_images_and_genes_of_earlier_releases_open_whole(path):
     vae, kept = VAE.load(path), json.loads(path.with_suffix(".json").read_text())
     data = kept_frame() if vae.missing else cells(30, 12) if vae.columns else photos() / 255
-    assert not vae.missing or vae.sample(5).dtypes.equals(data.dtypes)
+    assert not vae.missing or vae.sample(5).dtypes.astype(str).equals(data.dtypes.astype(str))
     for key, found in layout_outputs(vae, data).items():
         torch.testing.assert_close(found, torch.tensor(kept[key]).to(found), atol=1e-3, rtol=1e-4)
 

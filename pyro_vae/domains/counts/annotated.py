@@ -21,7 +21,7 @@ class Annotated(Named):
     def __init__(self, data: Any):
         self.data, self.names = data, list(data.var_names)
 
-    def array(self, columns: list[Hashable] | None, spare: bool) -> "Matrix":
+    def array(self, columns: list[Hashable] | None, spare: bool) -> Matrix:
         return Matrix(self.data, None if columns is None else column_positions(self.names, columns, spare))
 
 

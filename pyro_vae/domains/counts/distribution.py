@@ -62,7 +62,7 @@ class CountRows(dist.TorchDistribution):
     def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.nonnegative_integer, len(self.event_shape))
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "CountRows":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> CountRows:  # type: ignore[override]
         return CountRows(self.shares.expand(*batch_shape, -1), self.dispersion, self.totals, self.event_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -78,12 +78,12 @@ class Logistics(Incomplete, dist.TorchDistribution):
     def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.integer_interval(0, WHITE), len(self.event_shape))
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Logistics":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Logistics:  # type: ignore[override]
         return Logistics(
             self.loc.expand(*batch_shape, -1, -1), self.log_scale, self.slopes, self.event_shape, self.left_out
         )
 
-    def given_holes(self, holes: Tensor, left_out: Tensor | None) -> "Logistics":
+    def given_holes(self, holes: Tensor, left_out: Tensor | None) -> Logistics:
         return Logistics(
             self.loc, self.log_scale, self.slopes, self.event_shape, holes if left_out is None else holes | left_out
         )

@@ -5,20 +5,20 @@ import reprlib
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import torch
 
 from ...data.labels import Name, text_of
+from .decoder.calendar import EPOCH, shift_clock
 from .frames import ColumnValues, from_objects, maker_of, plain
 
 KINDS = ("real", "integer", "category", "datetime", "duration", "id", "ignore", "empty")
-EPOCH, SECOND = np.datetime64(0, "s"), np.timedelta64(1, "s")
+SECOND = np.timedelta64(1, "s")
 ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?")
 
 
@@ -91,7 +91,7 @@ class Column:
             if cells.values.dtype.kind in "Mm":
                 raise TypeError
             return cells.values.astype(np.float64, copy=False)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             odd = next((v for v in cells.values[~cells.holes()] if not is_number(v)), example(cells))
             raise self.error(f"holds {odd!r}, but must hold numbers: parse it, as with pandas.to_numeric") from None
 
@@ -155,7 +155,8 @@ class Column:
             ends = np.array(self.ends, "datetime64")
             at_end = seconds[:, None] == seconds_of(ends)
             unit = np.promote_types(ends.dtype, times.dtype) if at_end.any() else times.dtype
-            times = np.where(at_end.any(1), ends.astype(unit)[at_end.argmax(1)], times.astype(unit))
+            times = np.where(at_end.any(1), EPOCH, times).astype(unit)
+            times[at_end.any(1)] = ends[at_end.argmax(1)[at_end.any(1)]]
         if self.form is None:
             return ColumnValues(times, self.zone)
         moments = times.astype("datetime64[us]").tolist()
@@ -193,7 +194,7 @@ def example(cells: ColumnValues) -> Any:
 def is_number(value: Any) -> bool:
     try:
         float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True
 
@@ -201,12 +202,3 @@ def is_number(value: Any) -> bool:
 def _spaced(label: Any) -> str:
     """A label with plain spaces, and none around it."""
     return " ".join(str(label).split())
-
-
-def shift_clock(seconds: np.ndarray, zone: str | None, *, to_local: bool) -> np.ndarray:
-    """Times in UTC by the clock of a zone, or the other way."""
-    source, target = (UTC, ZoneInfo(str(zone)))[:: 1 if to_local else -1]
-    distinct, where = np.unique(np.nan_to_num(seconds).clip(-6e10, 2.5e11), return_inverse=True)  # the years 68 to 9892
-    times = (EPOCH + (distinct * 1e6).round().astype("timedelta64[us]")).tolist()
-    moved = [time.replace(tzinfo=source).astimezone(target).replace(tzinfo=None) - time for time in times]
-    return seconds + np.array([gap.total_seconds() for gap in moved])[where]

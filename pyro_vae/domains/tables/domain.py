@@ -1,8 +1,9 @@
 """A table with named columns of several kinds."""
 
+import json
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,13 +17,15 @@ from ...registry import name_of
 from ..arrays import for_columns
 from . import frames, people
 from .columns import KINDS, Column
-from .decoder.rules import Order
+from .decoder.calendar import Calendar
+from .decoder.findings import Case, Findings, Order
 from .frames import ColumnValues
 from .guessing import TYPES, guess_column
 from .numbers import NumericFrame
-from .orders import find_orders
+from .rules import find_rules, stated, stated_ties
 
 _TUPLES = ("levels", "ends", "withheld")  #: the fields of a column that JSON has as lists
+SHOWN = 40  #: the most rules that are printed
 
 
 @register_domain("table")
@@ -33,12 +36,14 @@ class TableDomain(Domain):
     Attributes:
         library: `pandas`, `polars` or `pyarrow`, or None for an array.
         columns: All of them, in their order.
-        orders: The pairs of modelled columns of which one is never above the other.
+        rules: The orders, calendars and exclusions that the modelled ones keep.
+        ties: In words, those that follow exactly from others.
     """
 
     library: str | None
     columns: tuple[Column, ...]
-    orders: tuple[Order, ...] = ()
+    rules: Findings = field(default_factory=Findings)
+    ties: tuple[str, ...] = ()
 
     array_like = True
 
@@ -86,8 +91,11 @@ class TableDomain(Domain):
         if not numbers:
             raise ValueError("every column is empty or ignored")
         x, modelled = np.stack(numbers, 1), [column for column in columns if column.is_modelled]
-        protected = iter(people.protect(modelled, x, ids, wanted))
-        return cls(library, tuple(next(protected) if c.is_modelled else c for c in columns), find_orders(modelled, x))
+        modelled = people.protect(modelled, x, ids, wanted)
+        protected, ties = iter(modelled), tuple(words for words, _ in stated_ties(modelled, x))
+        return cls(
+            library, tuple(next(protected) if c.is_modelled else c for c in columns), find_rules(modelled, x), ties
+        )
 
     @property
     def modelled(self) -> list[Column]:
@@ -101,17 +109,20 @@ class TableDomain(Domain):
     def __repr__(self) -> str:
         width = max(len(str(column.name)) for column in self.columns)
         lines = [f"  {c.name!s:<{width}}  {c.kind:<8}  {c.summary()}".rstrip() for c in self.columns]
-        names = self.names
-        return "\n".join(lines + [f"  {names[rule.lower]} is never above {names[rule.upper]}" for rule in self.orders])
+        rules = [*self.ties, *(words for words, _ in stated(self.rules, self.modelled))]
+        more = [f"and {len(rules) - SHOWN} more rules"] if len(rules) > SHOWN else []
+        return "\n".join(lines + [f"  {words}" for words in rules[:SHOWN] + more])
 
     def offers(self) -> dict[str, Any]:
         """`categories` has each column's number of levels, or 0 if it is no category."""
         modelled = self.modelled
         return {
             "categories": tuple(len(column.levels) for column in modelled),
-            "withheld": tuple(column.withheld for column in modelled),
-            "personal": tuple(position for position, column in enumerate(modelled) if column.personal),
-            "orders": self.orders,
+            "findings": replace(
+                self.rules,
+                withheld=tuple(column.withheld for column in modelled),
+                personal=tuple(position for position, column in enumerate(modelled) if column.personal),
+            ),
         }
 
     def display(self, position: int) -> Display:
@@ -209,7 +220,8 @@ class TableDomain(Domain):
             asdict(column) | {"name": pack(column.name)} | {key: list(getattr(column, key)) for key in _TUPLES}
             for column in self.columns
         ]
-        return {"library": self.library, "columns": columns, "orders": list(map(list, self.orders))}
+        rules = json.loads(json.dumps({key: getattr(self.rules, key) for key in ("orders", "calendars", "exclusions")}))
+        return {"library": self.library, "columns": columns, "ties": list(self.ties), **rules}
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> Self:
@@ -217,8 +229,15 @@ class TableDomain(Domain):
             Column(**c | {"name": unpack(c["name"], {})} | {key: tuple(c[key]) for key in _TUPLES if key in c})
             for c in description["columns"]
         ]
-        orders = tuple(Order(*order) for order in description.get("orders", ()))
-        table = cls(description["library"], tuple(columns), orders)
+        orders, calendars, pairs, ties = (
+            _tuples(description.get(key, [])) for key in ("orders", "calendars", "exclusions", "ties")
+        )
+        rules = Findings(
+            orders=tuple(Order(*order) for order in orders),
+            calendars=tuple(Calendar(*calendar) for calendar in calendars),
+            exclusions=tuple((Case(*own), Case(*other)) for own, other in pairs),
+        )
+        table = cls(description["library"], tuple(columns), rules, ties)
         if table.library not in (None, "pandas", "polars", "pyarrow"):
             raise ValueError(f"unknown library {table.library!r}")
         for column in table.columns:
@@ -230,6 +249,10 @@ class TableDomain(Domain):
                 if table.library and column.is_modelled:
                     frames.make_column(table.library, cells, column.dtype)
         return table
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def _columns(data: Any, width: int | None = None) -> list[tuple[Hashable, Any]]:

@@ -28,7 +28,7 @@ class ColumnValues(NamedTuple):
     form: str | None = None
 
     def holes(self) -> np.ndarray:
-        return np.equal(self.values, None) if self.values.dtype == object else np.isnan(self.values)  # type: ignore[call-overload]
+        return np.equal(self.values, None) if self.values.dtype == object else np.isnan(self.values)
 
 
 def library_of(data: Any) -> str | None:

@@ -11,7 +11,8 @@ from zoneinfo import available_timezones
 import numpy as np
 
 from ...data.labels import text_of
-from .columns import ISO_TIME, Column, labels_of, seconds_of, shift_clock
+from .columns import ISO_TIME, SECOND, Column, labels_of, seconds_of
+from .decoder.calendar import EPOCH, shift_clock
 from .frames import ColumnValues, plain
 
 TYPES = ("real", "integer", "category", "datetime", "id", "ignore")
@@ -185,9 +186,7 @@ def _with_clock(column: Column, cells: ColumnValues) -> Column:
         column = replace(column, zone=cells.zone, form=pattern)
     column.encode(cells)
     times = cells.values[~cells.holes()]
-    column = replace(
-        column, ends=(str(times.min()), str(times.max())) if (times != times.astype("M8[s]")).any() else ()
-    )
+    column = replace(column, ends=(str(times.min()), str(times.max())) if ((times - EPOCH) % SECOND).any() else ())
     if cells.zone and cells.zone in available_timezones() - {"UTC"}:
         first = seconds_of(times)
         # Summer time takes local midnights off any even grid.

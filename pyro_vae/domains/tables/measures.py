@@ -6,11 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ...runtime import seeded
 from .columns import Column
 from .decoder.part import MAX_CHAINED
-from .decoder.predictor import Predictor
-from .orders import find_orders
+from .rules import find_rules, stated, stated_ties
 
 BINS = 10  #: into how many groups a column's values are put. Holes have one more
 
@@ -84,24 +82,7 @@ class Space:
 def broken_rules(
     columns: Sequence[Column], train: np.ndarray, drawn: np.ndarray, held_out: np.ndarray
 ) -> dict[str, tuple[float, float]]:
-    """For each order and exact tie of the training rows, the shares of the other two sets that break it."""
-    names, x = [str(column.name) for column in columns], np.stack([drawn, held_out])
-    broken = {
-        f"{names[lower]} is never above {names[upper]}": x[..., lower] > x[..., upper]
-        for lower, upper, *_ in find_orders(columns, train)
-    }
-    if len(columns) <= MAX_CHAINED:
-        with seeded(0):
-            predictor = Predictor(tuple(len(column.levels) for column in columns), 1, 0, 1, 0, True, 1)
-        predictor.initialize(torch.from_numpy(train))
-        table, rows, said = predictor.columns, torch.from_numpy(x), set()
-        formulas, source = table.ties()[:2]
-        for j, tie in sorted(predictor.exact_ties().nonzero().tolist(), key=lambda pair: -table.order.index(pair[0])):
-            inputs = formulas[j, tie, :-1].nonzero()[:, 0].tolist() if tie < formulas.shape[1] else [int(source[j])]
-            if frozenset([j, *inputs]) not in said:
-                said.add(frozenset([j, *inputs]))
-                values, usable = table.tied_values(rows.nan_to_num(0), ~rows.isnan()[..., None, :], slice(j, j + 1))
-                misses = (values[..., 0, tie] - rows[..., j]).abs() > table.facts().step[j] / 2
-                rule = f"{names[j]} follows from {', '.join(names[i] for i in inputs)}"
-                broken[rule] = (misses & usable[..., 0, tie]).numpy()
-    return {rule: (float(rows[0].mean()), float(rows[1].mean())) for rule, rows in broken.items()}
+    """For each rule of the training rows, the shares of the other two sets that break it."""
+    rules = [*stated_ties(columns, train), *stated(find_rules(columns, train), columns)]
+    ours, real = torch.from_numpy(drawn), torch.from_numpy(held_out)
+    return {words: (int(test(ours).sum()) / len(ours), int(test(real).sum()) / len(real)) for words, test in rules}

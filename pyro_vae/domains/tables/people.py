@@ -83,7 +83,7 @@ def _refuse_keys(columns: Sequence[Column], x: np.ndarray, typed: Collection[str
             rises, falls = (steps > 0).sum(0), (steps < 0).sum(0)
             decided &= np.minimum(rises, falls) > np.maximum(2, 0.3 * (rises + falls))
         if decided.any() and len(np.unique(np.nan_to_num(table[:, decided]), axis=0)) >= distinct[j] / 2:
-            names = ", ".join(repr(columns[k].name) for k in np.flatnonzero(decided)[:4])
+            names = ", ".join(repr(columns[k].name) for k in np.flatnonzero(decided)[:4].tolist())
             raise column.error(f"may be the key of a person, since it repeats and decides {names}: {_cure(column)}")
         if _is_named(column):
             raise column.error(f"seems to identify people, whose rows it ties together: {_cure(column)}")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .forecast import Forecast
 from .predictor import Predictor
+from .regression import Expected
 
 
 @torch.no_grad()
@@ -21,7 +22,9 @@ def in_order(predictor: Predictor, from_z: Tensor, x: Tensor, given: Tensor) -> 
         walk.x = torch.where(given, walk.x, forecast.draw(holes=True))
     for turn, j in enumerate(table.order):
         column, earlier = slice(j, j + 1), table.ties()[-1] < turn
-        forecast = walk.forecast(column, earlier)
+        forecast = walk.forecast(
+            column, earlier, predictor.regression.in_order(walk.scores, walk.seen, column), holes=True
+        )
         if fixed[j]:
             log_weights += forecast.log_chance(table.read(walk.x[:, column], from_z.dtype, column))
         else:
@@ -42,9 +45,14 @@ def into_holes(predictor: Predictor, without_z: Tensor, x: Tensor) -> Tensor:
         return torch.where(wanted, drawn, walk.x).reshape(x.shape)
     for j in predictor.columns.order:
         walk.tell(slice(j, j + 1))
-    for j in filter(wanted.any(0).tolist().__getitem__, predictor.columns.order):
+    for j in filter(wanted.any(0).tolist().__getitem__, predictor.rules.order_of_filling()):
         column = slice(j, j + 1)
-        drawn = walk.forecast(column, torch.ones_like(wanted[0])).draw(holes=False)
+        rows, expected = wanted[:, j], walk.scores.new_ones(2, len(wanted), 1)
+        expected[:, rows] = torch.stack(predictor.regression.from_others(walk.scores[rows], walk.seen[rows]))[
+            ..., column
+        ]
+        drawn = walk.forecast(column, torch.ones_like(wanted[0]), Expected(*expected)).draw(holes=False)
+        drawn[predictor.rules.rules_out(j, "present", walk.x)] = math.nan
         walk.x[:, column] = torch.where(wanted[:, column], drawn, walk.x[:, column])
         walk.tell(column, rows=wanted[:, column])
     return predictor.rules.mend(walk.x, wanted, predictor.exact_ties()).reshape(x.shape)
@@ -56,17 +64,23 @@ class _Walk:
     def __init__(self, predictor: Predictor, heard: Tensor, x: Tensor):
         self.predictor, self.table = predictor, predictor.columns
         self.x, self.heard = x.double().reshape(-1, x.shape[-1]).clone(), heard.reshape(-1, 1, heard.shape[-1])
-        self.scores = heard.new_zeros(len(self.x), 1, x.shape[-1])
+        self.scores, self.seen = heard.new_zeros(self.x.shape), torch.zeros_like(self.x, dtype=torch.bool)
+        self.is_number = self.table.facts().levels == 0
 
     def ties(self, column: slice, readable: Tensor) -> tuple[Tensor, Tensor]:
         """What the column's ties give from the values in the `readable` columns, and whether each may be used."""
         return self.table.tied_values(self.x.nan_to_num(0), (~self.x.isnan() & readable)[:, None], column)
 
-    def forecast(self, column: slice, readable: Tensor) -> Forecast:
+    def forecast(self, column: slice, readable: Tensor, expected: Expected, *, holes: bool = False) -> Forecast:
+        """The column's, within the rules. With `holes`, a NaN in a `readable` column is known to be a hole."""
         ties = self.ties(column, readable) if self.table.has_tie[column.start] else None
-        forecast = self.predictor.forecast_from(self.heard, column, self.scores, ties)
-        reads_others = self.predictor.rules.reads_others(column.start)
-        return self.predictor.restrict(forecast, torch.where(readable, self.x, math.nan) if reads_others else None)
+        forecast = self.predictor.forecast_from(
+            self.heard, column, ((self.scores * self.is_number)[:, None], expected), ties
+        )
+        if not self.predictor.rules.reads_others(column.start):
+            return self.predictor.restrict(forecast)
+        known_holes = self.x.isnan() & readable if holes else None
+        return self.predictor.restrict(forecast, torch.where(readable, self.x, math.nan), known_holes)
 
     def tell(self, column: slice, *, rows: Tensor | bool = True, holes: bool = False) -> None:
         """Let the columns still to come hear of this one's values in these `rows` and, with `holes`, of its holes."""
@@ -75,7 +89,8 @@ class _Walk:
         features = self.table.features(cells, column)
         features = features if holes else features * cells.present[..., None]
         self.heard = self.heard + self.predictor.chain.messages(features, cells, column)
-        self.scores[..., column.start] += features[..., 0]
+        self.scores[:, column] += self.table.scores(cells, column) * cells.present
+        self.seen[:, column] |= cells.present
 
 
 def _aim(walk: _Walk, forecast: Forecast, column: slice, earlier: Tensor, given: Tensor) -> Tensor:

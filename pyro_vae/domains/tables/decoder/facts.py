@@ -1,8 +1,8 @@
 """The fixed part of a table's model: the way from a cell's value to what the network reads and predicts, and back."""
 
-from collections.abc import Sequence
+import math
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from ....limits import reserve
 from ....parts.scaling import soften
+from .findings import Findings
+from .lines import follow, search
 from .measuring import KNOTS, SPIKES, find_knots, find_spacing, find_spikes, set_apart
 from .ties import TIES, Ties, find_ties
 
@@ -53,11 +55,15 @@ class Columns(nn.Module):
     spikes_bits: Tensor
     edges_bits: Tensor
     scores_bits: Tensor
+    ends_bits: Tensor
 
-    def __init__(self, levels: tuple[int, ...], tied: bool, personal: Sequence[int] = ()):
+    def __init__(self, levels: tuple[int, ...], tied: bool, findings: Findings):
         super().__init__()
-        self.levels, self.tied, self.personal = levels, tied, list(personal)
-        self.register_buffer("is_personal", torch.tensor([j in personal for j in range(len(levels))]), persistent=False)
+        self.levels, self.tied, self.personal = levels, tied, list(findings.personal)
+        self.calendars = {calendar.column: calendar for calendar in findings.calendars}
+        self.register_buffer(
+            "is_personal", torch.tensor([j in self.personal for j in range(len(levels))]), persistent=False
+        )
         self.keys = max(256, *levels)
         reserve(len(levels) * 2 * (KNOTS + tied * (len(levels) + self.keys)))
         for name, array in self._measure(np.empty((0, len(levels))))[0].items():
@@ -85,6 +91,7 @@ class Columns(nn.Module):
         for j, (column, levels) in enumerate(zip(x.T, self.levels, strict=True)):
             seen, fills, fill_counts = column[~np.isnan(column)], column[:0], column[:0]
             counts: np.ndarray
+            clock: Any = None
             values, counts = np.unique(seen, return_counts=True)
             if levels:
                 values, counts = (
@@ -101,11 +108,14 @@ class Columns(nn.Module):
                 fills, fill_counts, values, counts = values[is_fill], counts[is_fill], values[inside], counts[inside]
                 column[(column < values[0]) | (column > values[-1])] = np.nan
                 spacing = find_spacing(values)
-                chosen, rest = find_spikes(values, counts, spacing, SPIKES - len(fills))
+                if j in self.calendars:
+                    step = spacing.step * spacing.exists
+                    clock = np.interp(values, *self.calendars[j].open_time(values[0], values[-1], spacing.origin, step))
+                chosen, rest = find_spikes(values if clock is None else clock, counts, spacing, SPIKES - len(fills))
             else:  # no rows yet: any number will do
                 values, rest = np.sinh(np.linspace(-3, 3, 1000)), np.exp(-(np.linspace(-3, 3, 1000) ** 2)) * 7
                 spacing, chosen, counts = find_spacing(values), np.arange(0), rest
-            knots = find_knots(values, rest, spacing.step)
+            knots = find_knots(values if clock is None else clock, rest, spacing.step)
             edges[j, : len(knots[0])], scores[j, : len(knots[0])] = knots
             used = len(chosen) + len(fills)
             spikes[j, :used] = np.append(values[chosen], fills)
@@ -125,7 +135,7 @@ class Columns(nn.Module):
     def _note_facts(self, _incompatible: object = None) -> None:
         """What is known in Python spares other tables its arithmetic."""
         facts = self.facts()
-        self.has_holes = bool(facts.has_holes.any())
+        self.has_holes, self.steps = bool(facts.has_holes.any()), facts.step.tolist()
         self.has_tie: list[bool] = []
         self.order: list[int] = []  # of drawing
         self.decides: list[list[int]] = [[] for _ in self.levels]  # by a lookup
@@ -139,6 +149,15 @@ class Columns(nn.Module):
                 self.decides[int(source[j])].append(j)
         is_large = torch.maximum(facts.low.abs(), facts.high.abs()) > 2**22 * facts.step
         self.needs_float64 = bool(is_large.any()) or any(self.fill_values)
+        lines = torch.stack([self.edges_bits, self.scores_bits]).view(torch.float64)
+        self._derive("ends", torch.stack([lines[..., 0], lines.nan_to_num(posinf=-math.inf).amax(-1)], 1))
+        for j, calendar in self.calendars.items():
+            origin, step, is_spaced, _, low, high = (float(fact[j]) for fact in facts[:6])
+            line = calendar.open_time(low, high, origin, step * is_spaced)
+            self._derive(f"open_time_{j}", torch.from_numpy(line)[:, None])
+
+    def _derive(self, name: str, values: Tensor) -> None:
+        self.register_buffer(name + "_bits", values.view(torch.int64).to(self.facts_bits.device), persistent=False)
 
     def is_fill(self, x: Tensor, columns: slice = EVERY) -> Tensor:
         """Which cells hold a fill value, which is a spike outside its column's range."""
@@ -146,12 +165,24 @@ class Columns(nn.Module):
         return ((x < facts.low) | (x > facts.high)) & (x[..., None] == self.spikes(columns)).any(-1)
 
     def misfits(self, x: Tensor) -> list[int]:
-        """The columns in which so many of these values lie outside the range that they could not be drawn."""
+        """The columns in which many of these values lie further outside the range than it is long."""
         facts, x = self.facts(), x.to(self.facts_bits.device)
         if np.array_equal(torch.stack(facts).cpu(), self._measure(np.empty((0, len(self.levels))))[0]["facts"]):
             return list(range(len(self.levels)))  # no rows have been measured
-        outside = (((x < facts.low - facts.step) | (x > facts.high + facts.step)) & ~self.is_fill(x)).sum(0)
+        span = facts.high - facts.low + facts.step
+        outside = (((x < facts.low - span) | (x > facts.high + span)) & ~self.is_fill(x)).sum(0)
         return ((outside > 0.2 * (~x.isnan()).sum(0)) & (outside > 4)).nonzero().flatten().tolist()
+
+    def widen(self, x: Tensor) -> None:
+        """Let the range take in these rows too. Every value keeps its normal score, and so its density."""
+        facts, x = self.facts(), x.to(self.facts_bits.device, torch.float64)
+        x = self.snap(x.masked_fill(self.is_fill(x), math.nan))
+        for j in (((x < facts.low) | (x > facts.high)).any(0) & (facts.levels == 0)).nonzero().flatten().tolist():
+            values, counts = np.unique(x[~x[:, j].isnan(), j].cpu().numpy(), return_counts=True)
+            values = values[set_apart(values, counts)[0]]
+            facts.low[j].clamp_(max=values[0])
+            facts.high[j].clamp_(min=values[-1])
+        self._note_facts()
 
     def facts(self, columns: slice = EVERY) -> Facts:
         return Facts(*_floats(self.facts_bits)[:, columns])
@@ -168,6 +199,40 @@ class Columns(nn.Module):
         snapped = torch.where(facts.is_spaced > 0, snapped, x)
         return torch.where(self.is_fill(x, columns), x, snapped) if any(self.fill_values[columns]) else snapped
 
+    def nearest(self, x: Tensor, columns: slice, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+        """The nearest values at the columns' steps and on their calendars, between these bounds if there are any."""
+        x = self.snap(x if low is None or high is None else torch.minimum(torch.maximum(x, low), high), columns)
+        if not (clocked := self._clocked(columns)):
+            return x
+        clock, nudge = self._open_time(x, columns), self.facts(columns).step / 4
+        before, after = (
+            self.snap(self._open_time(clock + gap, columns, back=True), columns) for gap in (-nudge, nudge)
+        )
+        later = after - x < x - before
+        later = later if low is None or high is None else (later & (after <= high)) | (before < low)
+        is_timed = torch.tensor([place in clocked for place in range(x.shape[-1])], device=x.device)
+        return torch.where(is_timed & (after - before > 4 * nudge), torch.where(later, after, before), x)
+
+    def keeps_calendar(self, x: Tensor, columns: slice) -> Tensor:
+        """Which values a calendar allows. A column without one allows all."""
+        if not self._clocked(columns):
+            return torch.ones_like(x, dtype=torch.bool)
+        nudge = self.facts(columns).step / 4
+        return self._open_time(x + nudge, columns) - self._open_time(x - nudge, columns) > nudge
+
+    def _clocked(self, columns: slice) -> dict[int, int]:
+        """The columns that have a calendar, by their places among these."""
+        among = range(len(self.levels))[columns]
+        return {among.index(j): j for j in self.calendars if j in among}
+
+    def _open_time(self, x: Tensor, columns: slice, back: bool = False) -> Tensor:
+        """Times by a clock that stops while their calendar is closed, or `back` from that."""
+        for place, j in self._clocked(columns).items():
+            times, clock = _floats(self.get_buffer(f"open_time_{j}_bits"))
+            moved = follow(x[..., place : place + 1], *((clock, times) if back else (times, clock)))
+            x = torch.cat([x[..., :place], moved, x[..., place + 1 :]], -1)
+        return x
+
     def read(self, x: Tensor, dtype: torch.dtype, columns: slice = EVERY, blur: float = 0) -> Cells:
         """With `blur`, a number stands for all within that fraction of its column's spread."""
         facts, present = self.facts(columns), ~x.isnan()
@@ -179,6 +244,11 @@ class Columns(nn.Module):
         spike = ((value[..., None] - self.spikes(columns)).abs() < reach[:, None]) & present[..., None]
         return Cells(value, present, reach, spike, start.to(dtype), (stop - start).clamp(min=1e-20).to(dtype))
 
+    def scores(self, cells: Cells, columns: slice = EVERY) -> Tensor:
+        """A number's normal score, 0 or 1 for a category of two levels, and 0 for one of more."""
+        levels, score = self.facts(columns).levels, (cells.start + cells.length / 2).clamp(-5, 5)
+        return torch.where(levels == 0, score, ((cells.value == 1) & (levels == 2)).to(score.dtype))
+
     def features(self, cells: Cells, columns: slice = EVERY) -> Tensor:
         """What the network sees of each cell. The first is its normal score."""
         facts, dtype = self.facts(columns), cells.start.dtype
@@ -186,7 +256,7 @@ class Columns(nn.Module):
         if all(self.levels[columns]):
             return F.pad(flags, (2 + RAMPS, 0))
         is_number = cells.present & (facts.levels == 0)
-        score = (cells.start + cells.length / 2).clamp(-5, 5)
+        score = self.scores(cells, columns)
         size = soften(((cells.value - facts.centre) / facts.spread).clamp(-1e3, 1e3).to(dtype))
         corners = torch.linspace(-2.2, 2.2, RAMPS, dtype=dtype, device=score.device)
         ramps = ((score[..., None] - corners) * 2).clamp(-0.5, 0.5)
@@ -194,16 +264,18 @@ class Columns(nn.Module):
         return torch.cat([numbers, flags], -1)
 
     def to_scores(self, x: Tensor, columns: slice = EVERY) -> Tensor:
-        """Normal scores. Beyond the training rows they grow as a logarithm, so that no value is impossible."""
-        facts = self.facts(columns)
-        inside = x.clamp(facts.low - facts.step / 2, facts.high + facts.step / 2)
-        beyond = (x - inside) / facts.spread
-        return _follow(inside, *self._line(columns)) + 2 * beyond.sign() * (beyond.abs() + 1).log()
+        """Normal scores. Beyond the measured rows they grow as a logarithm, so that no value is impossible."""
+        x = self._open_time(x, columns)
+        inside = x.clamp(*_floats(self.ends_bits)[0, :, columns])
+        beyond = (x - inside) / self.facts(columns).spread
+        return follow(inside, *self._line(columns)) + 2 * beyond.sign() * (beyond.abs() + 1).log()
 
     def from_scores(self, scores: Tensor, columns: slice = EVERY) -> Tensor:
         """The values with these scores, within the range of the training rows."""
-        facts = self.facts(columns)
-        return _follow(scores.double(), *self._line(columns)[::-1]).clamp(facts.low, facts.high)
+        facts, inside = self.facts(columns), scores.double().clamp(*_floats(self.ends_bits)[1, :, columns])
+        beyond = (scores - inside).clamp(-40, 40) / 2
+        x = follow(inside, *self._line(columns)[::-1]) + beyond.sign() * (beyond.abs().exp() - 1) * facts.spread
+        return self._open_time(x, columns, back=True).clamp(facts.low, facts.high)
 
     def _line(self, columns: slice) -> tuple[Tensor, Tensor]:
         return _floats(self.edges_bits)[columns], _floats(self.scores_bits)[columns]
@@ -230,7 +302,7 @@ class Columns(nn.Module):
 
         by = source.clamp(min=0).long()
         key, slack = x.index_select(-1, by).reshape(-1, len(by)).T, self.facts().step[by, None] / 2
-        place = torch.searchsorted(keys, (key - slack).contiguous()).clamp(max=keys.shape[1] - 1)
+        place = search(keys, key - slack).clamp(max=keys.shape[1] - 1)
         listed = ((keys.gather(1, place) - key).abs() < slack).T.reshape(*x.shape[:-1], 1, -1)
         entry = self.snap(entries.gather(1, place).T.reshape(listed.shape), columns)
         seen = visible.gather(-1, by[:, None].expand(*visible.shape[:-1], 1)).transpose(-1, -2)
@@ -241,17 +313,3 @@ class Columns(nn.Module):
 def _floats(bits: Tensor) -> Tensor:
     # ONNX cannot read bits as another type, so an exported graph gets the numbers as constants.
     return torch.from_numpy(bits.numpy().view(np.float64)) if torch.jit.is_tracing() else bits.view(torch.float64)
-
-
-def _follow(x: Tensor, across: Tensor, up: Tensor) -> Tensor:
-    """Each column of `x` along its own line. The lines' corners are padded with infinity."""
-    points = x.reshape(-1, x.shape[-1]).T.contiguous()
-    last = across.isfinite().sum(1, keepdim=True) - 1
-    if torch.jit.is_tracing():  # ONNX has no search
-        passed = (across[:, None] < points[..., None]).sum(-1)
-    else:
-        passed = torch.searchsorted(across, points)
-    right = torch.minimum(passed, last).clamp(min=1)
-    left = right - 1
-    x0, y0 = across.gather(1, left), up.gather(1, left)
-    return (y0 + (points - x0) / (across.gather(1, right) - x0) * (up.gather(1, right) - y0)).T.reshape(x.shape)

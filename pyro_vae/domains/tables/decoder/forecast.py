@@ -30,7 +30,7 @@ class Forecast:
     Args:
         table: The facts of all columns.
         columns: Those that this is for.
-        outputs: The network's, laid out by `sizes`.
+        outputs: The network's, divided by `sizes`.
         level_logits: By the column's place among `columns`.
         ties: What `Columns.tied_values` gives, if the table has any.
     """
@@ -39,13 +39,13 @@ class Forecast:
         self,
         table: Columns,
         columns: slice,
-        outputs: Tensor,
+        outputs: tuple[Tensor, Tensor, Tensor, Tensor],
         level_logits: dict[int, Tensor],
         ties: tuple[Tensor, Tensor] | None,
     ):
         self.table, self.columns, self.facts, self.level_logits = table, columns, table.facts(columns), level_logits
-        self.components = (outputs.shape[-1] - 1 - SPIKES - TIES) // 3
-        hole, logits, self.loc, log_scale = outputs.split(sizes(self.components), -1)
+        hole, logits, self.loc, log_scale = outputs
+        self.components = self.loc.shape[-1]
         self.hole, self.log_scale = hole.squeeze(-1), bound(log_scale + 2, 7) - 2
         if table.personal:
             floored = BLURRED + F.softplus(self.log_scale - BLURRED, beta=4)
@@ -86,7 +86,8 @@ class Forecast:
         """The log-probability that `draw` gives each cell, be it a value or a hole."""
         kept = self._within_range()[0].sum(-1) / _relative_exp(self.logits)[0].sum(-1)
         low, high = self._ends()
-        possible = ((cells.value > low) & (cells.value < high)) | self.table.is_fill(cells.value, self.columns)
+        possible = (cells.value > low) & (cells.value < high) & self.table.keeps_calendar(cells.value, self.columns)
+        possible = possible | self.table.is_fill(cells.value, self.columns)
         if self.tied is not None:
             hit = (cells.value[..., None] - self.tied).abs() < cells.reach[:, None]
             possible = possible | (hit & (self.logits[..., SPIKES : SPIKES + TIES] > NEVER / 2)).any(-1)
@@ -147,7 +148,7 @@ class Forecast:
         return F.pad(self.table.is_fill(self.table.spikes(self.columns).T, self.columns).T, (0, TIES))
 
     def _at_a_step(self, value: Tensor) -> Tensor:
-        return self.table.snap(value if self.window is None else value.clamp(*self.window), self.columns)
+        return self.table.nearest(value, self.columns, *self.window or ())
 
     def _ends(self) -> tuple[Tensor, Tensor]:
         """Where the values that may be drawn begin and end."""

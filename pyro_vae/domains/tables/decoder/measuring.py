@@ -60,6 +60,12 @@ def find_fill_values(values: np.ndarray, times: float = 5) -> np.ndarray:
     return np.zeros(count, bool)
 
 
+def without_fill_values(values: np.ndarray) -> np.ndarray:
+    """A column with NaN in their place."""
+    distinct = np.unique(values[~np.isnan(values)])
+    return np.where(np.isin(values, distinct[find_fill_values(distinct)]), np.nan, values)
+
+
 def set_apart(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which values are in the column's range, and which are fill values. The rest are one-off extremes."""
     far = find_fill_values(values)

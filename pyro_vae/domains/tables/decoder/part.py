@@ -10,9 +10,11 @@ from ....limits import MAX_LAYERS, integer, number
 from ....nets import ResMLP
 from ....parts.network import NetFactory, NetworkPart, Shape
 from ....registry import register_decoder
+from .components import Components
 from .distribution import TableDistribution
+from .findings import Findings
 from .predictor import Predictor
-from .rules import Order
+from .regression import Regression
 
 MAX_CHAINED = 256  #: by default, the columns of a wider table are not drawn in turn
 
@@ -44,9 +46,7 @@ class Table(NetworkPart):
         dropout: float = 0.1,
         chained: bool = True,
         z_gain: float = 2.5,
-        personal: Sequence[int] = (),
-        withheld: Sequence[Sequence[int]] = (),
-        orders: Sequence[Order] = (),
+        findings: Findings = Findings(),  # noqa: B008
     ):
         if len(shape) != 1:
             raise ValueError(f"decoder='table' needs flat rows, not shape={shape}: flatten them")
@@ -54,9 +54,8 @@ class Table(NetworkPart):
         sizes = integer("blocks", blocks, 0, MAX_LAYERS), integer("components", components, 1, 256)
         levels = tuple(categories) or (0,) * shape[0]
         dropout, z_gain = number("dropout", dropout, zero=True), number("z_gain", z_gain)
-        self.predictor = Predictor(
-            levels, width, *sizes, dropout, bool(chained), z_gain, personal, withheld, orders if chained else ()
-        )
+        self.predictor = Predictor(levels, width, *sizes, dropout, bool(chained), z_gain, findings)
+        self.components = Components(shape[0], latent) if chained else None
 
     @staticmethod
     def defaults(shape: Shape) -> dict[str, Any]:
@@ -65,18 +64,26 @@ class Table(NetworkPart):
 
     def training_defaults(self, rows: int) -> dict[str, Any]:
         """A short run at a high rate, which pays off only at its end. The fewer the steps, the more each decays."""
-        batch_size = 64 if rows < 2000 else 128 if rows < 10_000 else 256
-        epochs = 30 * max(1, rows / 2000) ** 0.3
-        steps = min(max(round(epochs * math.ceil(rows / batch_size)), 180), 6000)
-        rate, decay = 0.015 if rows < 2000 else 0.01, min(1, 500 / steps)
-        return {"steps": steps, "batch_size": batch_size, "lr": rate, "weight_decay": decay, "patience": 1000}
+        batch_size = 64 if rows < 4000 else 128 if rows < 20_000 else 256
+        steps = min(max(round(0.55 * rows), 180), 6000)
+        # The held-out loss often favours an epoch whose weights the high rate still shakes, and whose samples are far
+        # worse. So only a table that the run's many epochs could memorise is watched.
+        patience = 1000 if rows < 300 else None
+        levels = self.predictor.columns.levels  # categories are far more easily learned by heart than numbers
+        decay = min(1.5, (750 + 1500 * sum(map(bool, levels)) / len(levels)) / steps)
+        return {"steps": steps, "batch_size": batch_size, "lr": 0.01, "weight_decay": decay, "patience": patience}
 
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:
         super().initialize(x, y)
         self.predictor.initialize(x)
+        if self.components is not None:
+            self.components.initialize(self.predictor.columns, x)
 
     def misfits(self, x: Tensor) -> list[int]:
         return self.predictor.columns.misfits(x)
+
+    def widen(self, x: Tensor) -> None:
+        self.predictor.columns.widen(x)
 
     @property
     def needs_loss(self) -> bool:
@@ -84,10 +91,21 @@ class Table(NetworkPart):
 
     def loss(self, likelihood: TableDistribution, x: Tensor) -> tuple[Tensor, Tensor]:
         """Beside the density, it teaches the network to predict a column from z alone, and from any other columns."""
-        return likelihood.loss(x)
+        return likelihood.loss(x, self.components)
 
     def forward(self, z: Tensor, y: Tensor | None = None) -> TableDistribution:
         from_z = self.run(z, y)
         if not self.predictor.chained:  # then z is all that a cell can go by
-            return TableDistribution(self.predictor, from_z, from_z)
-        return TableDistribution(self.predictor, from_z, self.run(z.new_zeros(z.shape[-1]), y))
+            return TableDistribution(self.predictor, z, from_z, from_z)
+        return TableDistribution(self.predictor, z, from_z, self.run(z.new_zeros(z.shape[-1]), y))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        if prefix + "predictor.regression.centre" not in state:  # format 2 had neither. New ones change nothing
+            state |= Regression(len(self.predictor.regression.centre)).state_dict(
+                prefix=prefix + "predictor.regression."
+            )
+            if self.components is not None:
+                state |= {
+                    key: 0 * value for key, value in self.components.state_dict(prefix=prefix + "components.").items()
+                }
+        super()._load_from_state_dict(state, prefix, *arguments)

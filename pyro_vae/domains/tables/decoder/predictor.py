@@ -1,7 +1,7 @@
 """From what a column sees to its distribution."""
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,22 @@ from torch import Tensor, nn
 from ....runtime import uses_bf16
 from .chain import Chain
 from .facts import EVERY, Cells, Columns
+from .findings import Findings
 from .forecast import NEVER, Forecast, sizes
 from .measuring import SPIKES
-from .rules import Order, Rules
+from .regression import Expected, Regression
+from .rules import Rules
 from .ties import TIES
 
 EXACT = math.log(150)  #: the log-odds from which a tie counts as a rule without exceptions
+
+
+class Sight(NamedTuple):
+    """What the columns see of their rows."""
+
+    cells: Cells
+    visible: Tensor  #: whether column j sees the cell i, at `[..., j, i]`
+    expected: Expected
 
 
 class Predictor(nn.Module):
@@ -31,17 +41,17 @@ class Predictor(nn.Module):
         dropout: float,
         chained: bool,
         z_gain: float,
-        personal: Sequence[int] = (),
-        withheld: Sequence[Sequence[int]] = (),
-        orders: Sequence[Order] = (),
+        findings: Findings,
     ):
         super().__init__()
         self.shape, self.chained, self.components, self.z_gain = (len(levels),), chained, components, z_gain
         count, outputs = len(levels), sum(sizes(components))
-        self.columns = Columns(levels, chained, personal)
-        self.rules = Rules(self.columns, withheld, orders)
+        self.columns = Columns(levels, chained, findings)
+        self.rules = Rules(self.columns, findings if chained else Findings(findings.withheld))
         self.chain = Chain(levels, outputs, width, blocks, dropout)
-        # Numbers often follow each other closely, and a network would take long to learn a straight line.
+        # Numbers often follow each other closely, and a network would take long to learn a straight line. The
+        # regression has the one for all rows, and the slopes let each component of a mixture depart from it.
+        self.regression = Regression(count if chained else 0)
         self.slopes = nn.Parameter(torch.zeros(count, count, components)) if chained else None
         self.register_buffer("baseline", torch.zeros(count, outputs))
         self.initialize(torch.empty(0, count))
@@ -57,6 +67,9 @@ class Predictor(nn.Module):
         # Together the components come close to the standard normal.
         loc.copy_(0.85 * torch.special.ndtri((torch.arange(self.components) + 0.5) / self.components))
         log_scale.fill_(-1.05)
+        if self.chained:
+            scores = self.columns.scores(self.columns.read(x, torch.float64))
+            self.regression.initialize(scores.masked_fill(x.isnan(), math.nan), self.columns.order)
         for j, size in self.chain.large.items():
             counts = x[:, j].nan_to_num(size).long().bincount(minlength=size)[:size]
             self.chain.choosers.get_parameter(f"{j}.bias").copy_((counts + 0.5).log())
@@ -65,32 +78,53 @@ class Predictor(nn.Module):
         """Which of each column's ties held in all training rows, or nearly all."""
         return self.baseline[:, 1 + SPIKES : 1 + SPIKES + TIES] > EXACT
 
-    def restrict(self, forecast: Forecast, x: Tensor | None = None) -> Forecast:
-        """The forecast without withheld levels, nor what the rules forbid beside the values in `x`."""
-        return self.rules.restrict(forecast, x, self.exact_ties())
+    def restrict(self, forecast: Forecast, x: Tensor | None = None, holes: Tensor | None = None) -> Forecast:
+        """The forecast without withheld levels, nor what the rules forbid beside the values in `x` and its `holes`."""
+        return self.rules.restrict(forecast, x, holes, self.exact_ties())
 
-    def forecast(self, from_z: Tensor, cells: Cells | None = None, visible: Tensor | None = None) -> Forecast:
-        """Every column's distribution. Column j sees the cell i where `visible[..., j, i]`, or else only z."""
+    def forecast(self, from_z: Tensor, sight: Sight | None = None) -> Forecast:
+        """Every column's distribution, from z and what it sees."""
         from_z = from_z[..., None, :].bfloat16() if uses_bf16.get() else from_z[..., None, :]
-        if cells is None or visible is None:
+        if sight is None:
             return self.forecast_from(from_z.expand(*from_z.shape[:-2], *self.shape, -1), EVERY)
+        cells, visible, expected = sight
         features = self.columns.features(cells)
         heard = visible.to(from_z.dtype) @ self.chain.messages(features, cells)
         ties = None
         if any(self.columns.has_tie):
             ties = self.columns.tied_values(cells.value, visible & cells.present[..., None, :])
-        return self.forecast_from(heard + from_z, EVERY, visible * features[..., None, :, 0], ties)
+        return self.forecast_from(heard + from_z, EVERY, (visible * features[..., None, :, 0], expected), ties)
+
+    def in_order(self, cells: Cells, known: Tensor) -> Sight:
+        """Each column sees the `known` cells that are drawn before it."""
+        turn = self.columns.ties()[-1]
+        expected = self.regression.in_order(self.columns.scores(cells), known & cells.present)
+        return Sight(cells, (turn < turn[:, None]) & known[..., None, :], expected)
+
+    def among(self, cells: Cells, seen: Tensor) -> Sight:
+        """Each column sees the `seen` cells but its own."""
+        others = ~torch.eye(seen.shape[-1], dtype=torch.bool, device=seen.device)
+        return Sight(cells, seen[..., None, :] & others, self.regression.from_others(self.columns.scores(cells), seen))
 
     def forecast_from(
-        self, heard: Tensor, columns: slice, scores: Tensor | None = None, ties: tuple[Tensor, Tensor] | None = None
+        self,
+        heard: Tensor,
+        columns: slice,
+        lines: tuple[Tensor, Expected] | None = None,
+        ties: tuple[Tensor, Tensor] | None = None,
     ) -> Forecast:
-        """The same for some columns, from what they have heard and the normal `scores` that they see."""
+        """The same for some columns, from what they have heard. `lines` has the normal scores that each sees."""
+        if lines is not None:  # a column also hears the score that is expected of it, as if it had sent that
+            heard = heard + (lines[1].mean[..., None] * self.chain.send[columns, 0]).to(heard.dtype)
         outputs, level_logits = self.chain(heard, columns)
-        if ties is not None:  # only an exact tie may leave the range of the training rows
+        hole, logits, loc, log_scale = (outputs + self.baseline[columns]).split(sizes(self.components), -1)
+        if lines is not None and self.slopes is not None:
+            scores, (mean, spread) = lines
+            loc = loc + torch.einsum("...ji,jim->...jm", scores, self.slopes[columns])
+            loc, log_scale = mean[..., None] + spread[..., None] * loc, log_scale + spread[..., None].log()
+        if ties is not None:  # only an exact tie may leave the range of the training rows, or their calendar
             (values, usable), facts = ties, self.columns.facts(columns)
             inside = (values >= facts.low[:, None]) & (values <= facts.high[:, None])
+            inside = inside & self.columns.keeps_calendar(values.mT, columns).mT if self.columns.calendars else inside
             ties = values, usable & (inside | self.exact_ties()[columns])
-        forecast = Forecast(self.columns, columns, outputs + self.baseline[columns], level_logits, ties)
-        if scores is not None and self.slopes is not None:
-            forecast.loc = forecast.loc + torch.einsum("...ji,jim->...jm", scores, self.slopes[columns])
-        return forecast
+        return Forecast(self.columns, columns, (hole, logits, loc, log_scale), level_logits, ties)

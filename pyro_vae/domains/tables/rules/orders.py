@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .columns import Column
-from .decoder.measuring import find_fill_values
-from .decoder.part import MAX_CHAINED
-from .decoder.rules import Order
+from ..columns import Column
+from ..decoder.findings import Order
+from ..decoder.measuring import without_fill_values
 
 ROWS = 1000  #: how many rows are searched. What they suggest is checked on all
 PARTNERS = 6  #: the most rules between a column and those before it
@@ -15,10 +14,8 @@ PARTNERS = 6  #: the most rules between a column and those before it
 
 def find_orders(columns: Sequence[Column], x: np.ndarray) -> tuple[Order, ...]:
     """The orders that hold in all rows, and that columns drawn apart would often break."""
-    if len(columns) > MAX_CHAINED:
-        return ()
     units = np.array([column.kind.replace("integer", "real") for column in columns])
-    numbers = {j: _without_fill_values(x[:, j]) for j in np.flatnonzero(units != "category").tolist()}
+    numbers = {j: without_fill_values(x[:, j]) for j in np.flatnonzero(units != "category").tolist()}
     chosen = np.random.default_rng(0).permutation(len(x))[:ROWS]
     some = np.stack([numbers.get(j, x[:, j])[chosen] for j in range(len(columns))], 1)
     orders = []
@@ -33,8 +30,3 @@ def find_orders(columns: Sequence[Column], x: np.ndarray) -> tuple[Order, ...]:
                     found.append(Order(lower, upper, least, float(np.nanmax(gap))))
         orders += sorted(found, key=lambda order: order.most - order.least)[:PARTNERS]
     return tuple(orders)
-
-
-def _without_fill_values(values: np.ndarray) -> np.ndarray:
-    distinct = np.unique(values[~np.isnan(values)])
-    return np.where(np.isin(values, distinct[find_fill_values(distinct)]), np.nan, values)
