@@ -20,3 +20,11 @@ def measure(z, adata):
         both[members] -= both[members].mean(0)
     depth = LinearRegression().fit(both[~test, 1:], both[~test, 0]).score(both[test, 1:], both[test, 0])
     return {"cell types": types, "mixing": mixing, "depth R2": depth}
+
+
+def measure_mapping(z, z_query, reference, query):
+    """How many query cells get their type from the reference's, and how many of their neighbours are of those."""
+    both = np.concatenate([z, z_query])
+    near = NearestNeighbors(n_neighbors=NEIGHBOURS).fit(both).kneighbors(return_distance=False)[len(z) :]
+    classifier = KNeighborsClassifier(NEIGHBOURS).fit(z, reference.obs.cell_type)
+    return {"label transfer": classifier.score(z_query, query.obs.cell_type), "mixing": (near < len(z)).mean()}

@@ -1,6 +1,6 @@
 """The figures of docs/cells.md, beside scVI's in the same run. It needs scvi-tools.
 
-    python benchmarks/cells.py kang.h5ad mixology.h5ad --scale
+    python benchmarks/cells.py kang.h5ad mixology.h5ad --map pancreas.h5ad --annotate cortex.h5ad --scale
 
 Each file holds raw counts, and `cell_type`, `batch` and a boolean `test` in `obs`. The docs' figures are for Kang and
 others, 2018 (GEO GSE96583), as cut down in the muscat package, and for sc_mixology (Tian and others, 2019).
@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import resource
 import statistics
+import time
 import warnings
 
 import anndata
@@ -19,17 +20,18 @@ import numpy as np
 import pyro
 import scipy.sparse
 import torch
-from cell_measures import measure
+from cell_measures import measure, measure_mapping
 from common import header, seconds
+from sklearn.metrics import f1_score
 
 from pyro_vae import VAE
 
 SAMPLES = 500
 
 
-def ours(train, epochs=None):
-    vae = VAE.from_data(train, classes=list(train.obs.batch.cat.categories))
-    vae.fit((train, train.obs.batch), epochs=epochs, device="cpu", progress=False)
+def ours(train, epochs=None, label=None):
+    vae = VAE.from_data(train, batch="batch", label=label)
+    vae.fit(train, epochs=epochs, device="cpu", progress=False)
     return vae
 
 
@@ -46,11 +48,10 @@ def scvi_model(train, epochs=None):
 
 @torch.no_grad()
 def judge_ours(vae, adata, test):
-    pair = (test, test.obs.batch)
-    whole = vae.evaluate(pair, SAMPLES).log_likelihood
-    y = torch.eye(vae.classes)[test.obs.batch.cat.codes.to_numpy().astype(int)]
-    totals = vae.run_decoder(vae.embed(pair), y).totals.log_prob(torch.tensor(test.X.sum(1).A1))
-    return measure(vae.embed((adata, adata.obs.batch)), adata) | {"given total": whole - float(totals.mean())}
+    whole = vae.evaluate(test, SAMPLES).log_likelihood
+    y = torch.tensor(vae.schema.layout.conditions(test))
+    totals = vae.run_decoder(vae.embed(test), y).totals.log_prob(torch.tensor(test.X.sum(1).A1))
+    return measure(vae.embed(adata), adata) | {"given total": whole - float(totals.mean())}
 
 
 @torch.no_grad()
@@ -75,6 +76,43 @@ def once(name, adata, seed):
     pyro.set_rng_seed(seed)
     taken = seconds(lambda: made.append(build(train)))
     return judge(made[0], adata, test) | {"seconds": taken}
+
+
+def mapped(name, adata, seed):
+    """The second batch is mapped onto a model of the first, by `extend` or by scArches. Only the mapping is timed."""
+    import scvi
+
+    reference, query = (adata[adata.obs.batch == batch].copy() for batch in adata.obs.batch.cat.categories)
+    pyro.set_rng_seed(seed)
+    model = CONTENDERS[name][0](reference)
+    start = time.perf_counter()
+    if name == "pyro_vae":
+        embed = model.extend(query, progress=False).embed
+    else:
+        model = scvi.model.SCVI.load_query_data(query, model)
+        model.train(200, accelerator="cpu", enable_progress_bar=False, plan_kwargs={"weight_decay": 0.0})
+        embed = model.get_latent_representation
+    taken = time.perf_counter() - start
+    return measure_mapping(embed(reference), embed(query), reference, query) | {"seconds": taken}
+
+
+def annotated(name, adata, seed):
+    """All cells are trained on, and 5% have their label. The peer is scANVI, started from scVI as its tutorial does."""
+    import scvi
+
+    adata, told = adata.copy(), np.random.default_rng(seed).random(len(adata)) < 0.05
+    truth = adata.obs.cell_type.astype(str)
+    adata.obs["told"] = truth.where(told, "Unknown")
+    pyro.set_rng_seed(seed)
+    start = time.perf_counter()
+    if name == "pyro_vae":
+        found = ours(adata, label="told").predict(adata)
+    else:
+        model = scvi.model.SCANVI.from_scvi_model(scvi_model(adata), "Unknown", "told")
+        model.train(20, n_samples_per_label=100, accelerator="cpu", enable_progress_bar=False)
+        found = np.asarray(model.predict())
+    taken, truth, found = time.perf_counter() - start, truth[~told], found[~told]
+    return {"accuracy": (truth == found).mean(), "macro-F1": f1_score(truth, found, average="macro"), "seconds": taken}
 
 
 def simulated(cells=200_000, genes=2000):
@@ -109,6 +147,8 @@ def one_epoch(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="*")
+    parser.add_argument("--map", nargs="*", default=[], help="files with two batches: a reference, and then a query")
+    parser.add_argument("--annotate", nargs="*", default=[], help="files whose cell types are mostly hidden")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--scale", action="store_true", help="time an epoch of 200,000 simulated cells")
     options = parser.parse_args()
@@ -118,11 +158,12 @@ if __name__ == "__main__":
         process = multiprocessing.get_context("spawn").Process(target=one_epoch, args=(name,))
         process.start()
         process.join()
-    for file in options.files:
+    tasks = {once: options.files, mapped: options.map, annotated: options.annotate}
+    for task, file in [(task, file) for task, files in tasks.items() for file in files]:
         import scvi  # noqa: F401
 
         adata = anndata.read_h5ad(file)
-        runs = [{name: once(name, adata, seed) for name in CONTENDERS} for seed in range(options.seeds)]
+        runs = [{name: task(name, adata, seed) for name in CONTENDERS} for seed in range(options.seeds)]
         for name in CONTENDERS:
             columns = {key: [run[name][key] for run in runs] for key in runs[0][name]}
             cells = (f"{key} {statistics.mean(v):.3f} ± {statistics.pstdev(v):.3f}" for key, v in columns.items())

@@ -16,12 +16,13 @@ from .runtime import signature
 
 def choose(data: Any, domain: str | None, hints: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any], Rows]:
     """The arguments that were `given` with a choice for the others, and the rows that it was made from."""
-    layout, x = _detect(data[0] if is_pair(data) else data, domain, hints, given)
+    data, y = data if is_pair(data) else (data, None)
+    layout, x = _detect(data, domain, hints, given)
     shape = given.get("shape") or (len(layout.names) if layout.names else row_shape(x, layout))
     rows = open_rows(x, Schema.checked(shape, 0, 0, True, layout))
     if rows.index is None:  # a stream must be read to be counted
         rows.check()
-    chosen = {"shape": rows.schema.shape, "layout": layout} | _call(layout.defaults, rows, arguments=given)
+    chosen = {"shape": rows.schema.shape, "layout": layout} | _call(layout.defaults, rows, arguments=given, y=y)
     if any(isinstance(given.get(kind), nn.Module) for kind in KINDS):  # a module has its own number of latents
         chosen.pop("latent", None)
     for key in (*KINDS, "net"):

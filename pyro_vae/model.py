@@ -133,7 +133,14 @@ class Model(nn.Module):
         return to_pyro(contract.call(self.decoder, z, y, first_tensor(self).dtype))
 
     def _y_for(self, kind: str, y: Tensor | None) -> Tensor | None:
-        return y if kind in self.config.conditioned else None
+        if y is None or kind not in self.config.conditioned:
+            return None
+        return y[..., self.schema.seen_by(kind)] if self.schema.classes and self.schema.context else y
+
+    def sees_label(self, kind: str) -> bool:
+        """Whether this part's distribution may depend on a row's label."""
+        is_told = kind in self.config.conditioned and self.schema.seen_by(kind).start < self.schema.classes
+        return is_told or (bool(self.schema.classes) and self.overrides_statement())
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -168,26 +175,51 @@ class Model(nn.Module):
         self.shape, self.latent = schema.shape, self.config.latent
         self.classes, self.context, self.missing = schema.classes, schema.context, schema.missing
         self.untrained_rows: dict[str, int] = {}  #: by each data set's identity: how many rows every fit held out
-        #: The prior as it was given, if only the default conditions it. A resumed run may have had it otherwise.
-        self.prior_spec = (
-            specs["prior"] if specs["conditioned"] is None and "prior" in self.config.conditioned else None
-        )
+        #: What it was built from, if the default chose which parts see `y`. Unknown labels ask for another choice.
+        self.specs = specs if specs["conditioned"] is None else None
+        self.additions: list[dict[str, Any]] = []  #: for each `add_conditions`: what there was before, and its `labels`
         self._name = _unique_name()
+
+    def reassemble(self, specs: dict[str, Any]) -> None:
+        """`assemble`, for the same data, on the same device and in the same dtype."""
+        anchor = first_tensor(self)
+        self.assemble(specs, self.schema)
+        self.to(anchor).train(self.training)
+
+    def add_conditions(self, classes: int | Sequence[Name], context: int, labels: Sequence[int]) -> None:
+        """Take these classes and this context, which begin with the old ones.
+
+        The parts get new weights for the new columns of the context, and for the `labels` at these positions.
+        """
+        old = self.schema
+        new = Schema.checked(old.shape, classes, context, old.missing, None)
+        self.schema = replace(old, classes=new.classes, class_names=new.class_names, context=new.context)
+        self.classes, self.context = new.classes, new.context
+        for kind in self.config.conditioned:
+            columns = labels if new.seen_by(kind).start < new.classes else range(old.context, new.context)
+            if columns and not hasattr(self.parts[kind], "extend"):
+                raise ValueError(f"the {kind}, a {type(self.parts[kind]).__name__}, has no method extend for a new y")
+            if columns:
+                self.parts[kind].extend(list(columns))  # type: ignore[operator]
+        before = {"classes": list(old.class_names) or old.classes, "context": old.context}
+        self.additions, self.specs = [*self.additions, before | {"labels": list(labels)}], None
 
     def replace_prior(self, prior: Spec, conditioned: tuple[str, ...]) -> None:
         """Put a fresh prior in the place of the present one."""
+        if self.additions and "prior" in conditioned:
+            raise ValueError("an extended model keeps its conditioned prior: call with_prior first, and then extend")
         with allowance():
             module, described = building.build_prior(
                 prior, self.latent, self.config.grid, self.schema, conditioned, self.encoder
             )
         self.prior = module.to(first_tensor(self)).train(self.training)
         past.past_of(self.prior)  # from now on its state dict tells it
-        self.config, self.prior_spec = replace(self.config, prior=described, conditioned=conditioned), None
+        self.config, self.specs = replace(self.config, prior=described, conditioned=conditioned), None
         building.check(self.parts, self.config, self.schema)
 
     def snapshot(self) -> list[Any]:
         """A value that changes with anything but the weights that could change what the model computes."""
-        return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows", "stated"))
+        return python_state.snapshot(self, ignored=("history", "schema", "config", "untrained_rows", "stated", "specs"))
 
     def _register_weights(self) -> None:
         # The store keeps the first tensor that it sees under a name, so each instance needs its own names.
@@ -205,7 +237,7 @@ class Model(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         for parameter in self.parameters():  # Pyro's weak reference cannot be pickled; it sets it again
             vars(parameter).pop("unconstrained", None)
-        return super().__getstate__() | ({} if is_plain(self.prior_spec) else {"prior_spec": None})
+        return super().__getstate__() | ({} if is_plain(self.specs) else {"specs": None})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_name": _unique_name()})

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +25,7 @@ from .runs import saving
 from .runs.recorder import recorded
 from .runtime import cpu_by_default, signature, turn
 from .training import History, Request, Trainer, learning
+from .training.extending import extension
 from .training.launch import Launch
 from .training.losses import Penalty
 from .training.plain import mean_loss
@@ -46,10 +48,13 @@ class VAE(Model):
             module, or else 32 or the size of a row if less.
         net: The network inside built-in encoders and decoders: `resmlp`, `mlp` or `conv`. By default
             `conv` for images of more than 2,048 cells or with a grid, and `resmlp` otherwise.
-        classes: The number of labels, or their names, for a model conditioned on a label `y`.
-        context: The width of `y`, for a model conditioned on a real vector.
+        classes: The number of labels, or their names, for a model conditioned on a label `y`. In data, a label of
+            −1, None or NaN is unknown.
+        context: The width of `y`, for a model conditioned on a real vector. With `classes` too, `y` is the label,
+            which the prior sees, and then the vector, which the encoder and the decoder see.
         conditioned: Which of `"prior"`, `"encoder"` and `"decoder"` see `y`. By default all, but for a prior that
-            is `normal` or takes no context, and under the decoder `counts`.
+            is `normal` or takes no context, and under the decoder `counts`. If some labels are unknown, it is
+            the prior alone.
         missing: Leave NaN cells out of the likelihood.
         layout: How the rows are held, such as the kinds of a table's columns: a `Domain` that `from_data` finds.
 
@@ -73,7 +78,7 @@ class VAE(Model):
             domain: Their kind, where the data does not tell: `array`, `table`, `images`, `counts` or one of yours.
             arguments: Any of `VAE`, which override the choice. The model takes a `y` only with `classes` or `context`.
                 Other keywords go to the domain, such as a table's `types`: for single columns, `real`, `integer`,
-                `category`, `datetime`, `id` or `ignore`.
+                `category`, `datetime`, `id` or `ignore`. An AnnData takes `layer`, and `batch` and `label` from `obs`.
         """
         ours = {name for base in cls.__mro__ if issubclass(base, Model) for name in signature(base).parameters}
         given = {key: value for key, value in arguments.items() if key in ours}
@@ -251,6 +256,19 @@ class VAE(Model):
         return verbs.embed(self, data)
 
     @cpu_by_default
+    def predict(self, data: Any, probabilities: bool = False) -> Any:
+        """Each row's most probable label or, with `probabilities`, a tensor of those of all. A given label is ignored.
+
+        Labels come as a tensor or, if the classes have names, as a NumPy array of those.
+        """
+        found = verbs.predict(self, data)
+        if probabilities:
+            return found
+        return (
+            np.array(self.schema.class_names)[found.argmax(1).numpy()] if self.schema.class_names else found.argmax(1)
+        )
+
+    @cpu_by_default
     def reconstruct(self, data: Any, sample: bool = False, *, y: Any = None) -> Any:
         """The decoder's mean at each row's embedding or, with `sample`, at a posterior draw.
 
@@ -320,9 +338,24 @@ class VAE(Model):
         """A copy with a fresh prior, which `fit(data, only="prior")` then trains."""
         if "prior" not in structure_of(self).used:
             raise ValueError(f"{type(self).__name__}.model does not call self.prior, so another would change nothing")
+        twin = self._twin()
+        twin.replace_prior(prior, self.config.conditioned)
+        return twin
+
+    @cpu_by_default
+    def extend(self, data: Any, **options: Any) -> Self:
+        """A copy that also knows the data's new classes or batches. For the old ones, all that it computes is the same.
+
+        Only weights that the new ones alone use are trained. The `options` are those of `fit`.
+        """
+        twin = self._twin()
+        with extension(twin, data) as chosen:
+            twin.fit(data, **chosen | options)
+        return twin
+
+    def _twin(self) -> Self:
         with turn:
             twin = copy.deepcopy(self)
-        twin.replace_prior(prior, self.config.conditioned)
         twin.history, twin.stated = History(), None
         return twin
 

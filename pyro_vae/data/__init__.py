@@ -3,7 +3,7 @@
 from .containers import Named
 from .domain import Display, Domain, register_domain
 from .opening import open_rows
-from .rows import Arrays, Rows, Selection
+from .rows import Arrays, Indexed, Rows, Selection
 from .schema import Batch, Schema
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Batch",
     "Display",
     "Domain",
+    "Indexed",
     "Named",
     "Rows",
     "Schema",

@@ -96,8 +96,9 @@ def _some(names: list[Hashable]) -> str:
 
 
 def in_order_of(like: Any, x: Tensor, columns: list[Hashable] | None) -> Tensor:
-    """Results in the order of the model's `columns`, put into that of `like`, if it has names of its own."""
-    if not columns or (names := column_names(like)) is None:
+    """Results in the order of the model's `columns`, put into that of any names of `like`. One that it lacks is NaN."""
+    if not columns or (names := column_names(like)) is None or list(map(str, names)) == list(map(str, columns)):
         return x
-    places = column_positions(names, columns, spare=True)
-    return x if places == sorted(places) else x[:, sorted(range(len(places)), key=places.__getitem__)]
+    where = {str(column): position for position, column in enumerate(columns)}
+    places = torch.tensor([where.get(str(name), -1) for name in names])
+    return x[:, places].masked_fill_(places < 0, torch.nan)

@@ -46,7 +46,8 @@ class Domain:
     def defaults(self, rows: Any) -> dict[str, Any]:
         """The arguments of `VAE` that suit the data, other than `shape`. The caller's override them.
 
-        `len(rows)` counts the rows, and `rows.sample(n).x` gives some as a tensor. It may name `arguments` too.
+        `len(rows)` counts the rows, and `rows.sample(n).x` gives some as a tensor. It may name `arguments` too, and
+        `y`, the second of a pair.
         """
         raise NotImplementedError
 
@@ -80,6 +81,18 @@ class Domain:
 
     def offers(self) -> dict[str, Any]:
         """Keywords for the parts whose signatures name them."""
+        return {}
+
+    def conditions(self, data: Any) -> Any:
+        """The `y` that the data itself holds, as the model's numbers, or None. It serves where none is given."""
+        return None
+
+    def read_y(self, y: Any) -> Any:
+        """A `y` that a user gives, in a form that the library reads. NaN stands for what `reconstruct` is to keep."""
+        return y
+
+    def extended(self, data: Any) -> dict[str, Any]:
+        """For `extend`: any new `layout`, `classes` and `context` that this data needs. What is new comes last."""
         return {}
 
     def convert(self, x: Tensor) -> Tensor:

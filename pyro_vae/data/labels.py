@@ -1,4 +1,4 @@
-"""Classes that have names."""
+"""Classes that have names, and labels that are not known."""
 
 import reprlib
 from collections import Counter
@@ -12,6 +12,7 @@ from torch import Tensor
 from .containers import as_numpy
 
 Name = str | int | float | bool
+UNKNOWN = -1  #: the position of a label that is not known
 
 
 def class_names(classes: Iterable[Any]) -> tuple[Name, ...]:
@@ -27,16 +28,35 @@ def class_names(classes: Iterable[Any]) -> tuple[Name, ...]:
 
 
 def positions(y: Any, names: tuple[Name, ...]) -> Tensor:
-    """Where each label stands among the names. If none of those is a number, a label may also be that position."""
+    """Where each label stands among the names, or `UNKNOWN`. If no name is a number, a label may be that position."""
     values = as_numpy(y)
-    if values.dtype.kind in "iuf" and not any(str(name).lstrip("-").replace(".", "", 1).isdigit() for name in names):
-        return torch.tensor(values.astype(np.float32))
-    known: dict[str | None, int] = {text_of(name): position for position, name in enumerate(names)}
+    if values.dtype.kind in "biuf" if not names else values.dtype.kind in "iuf" and not any(map(_is_number, names)):
+        return torch.tensor(np.ma.filled(y if np.ma.is_masked(y) else values, UNKNOWN).astype(np.float32))
+    known: dict[str | None, float] = {None: UNKNOWN, str(UNKNOWN): UNKNOWN, "": UNKNOWN}
+    known |= {text_of(name): position for position, name in enumerate(names)}
     labels = values.reshape(-1).tolist()
-    found = {label: known.get(text_of(label)) for label in set(labels)}
-    if unknown := [label for label, position in found.items() if position is None]:
-        raise ValueError(f"y holds {unknown[0]!r}, but the model's classes are {reprlib.repr(list(names))}")
+    found = {
+        label: known.get(text_of(label), None if names or isinstance(label, str) else label) for label in set(labels)
+    }
+    if strange := [label for label, position in found.items() if position is None]:
+        if not names:
+            raise TypeError("y holds labels that are not numbers: build the VAE with their names, classes=[...]")
+        raise ValueError(
+            f"y holds {strange[0]!r}, but the model's classes are {reprlib.repr(list(names))}. None stands for an "
+            "unknown label, and extend adds a class"
+        )
     return torch.tensor([found[label] for label in labels], dtype=torch.float32).reshape(values.shape)
+
+
+def names_in(y: Any) -> list[Name]:
+    """The distinct labels of a column, in their order, without the unknown ones."""
+    found = {text_of(label): label for label in set(as_numpy(y).reshape(-1).tolist())}
+    kept = [label for text, label in found.items() if text not in (None, "", str(UNKNOWN))]
+    return sorted(class_names(kept) if kept else (), key=lambda name: (isinstance(name, str), name))
+
+
+def _is_number(name: Name) -> bool:
+    return str(name).lstrip("-").replace(".", "", 1).isdigit()
 
 
 def text_of(label: Any) -> str | None:

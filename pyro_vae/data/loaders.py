@@ -59,7 +59,7 @@ class Items(Indexed):
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
         self.wanted.batches = batches
         self.generator.manual_seed(torch.initial_seed())
-        return map(partial(_unpack, self), self.loader)
+        return map(self._with_assumed, map(partial(_unpack, self), self.loader), batches, strict=True)
 
     def ordering(self) -> str:
         if self.sampler is None:

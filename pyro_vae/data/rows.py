@@ -124,10 +124,22 @@ class Indexed(Rows):
     """Rows that can be fetched in any order."""
 
     index: Tensor
+    assumed: Tensor | None = None  #: labels for the source's rows, in place of their own
     recheck = False  #: whether a later reading may hold values that the first did not
 
     def fetch(self, batches: list[Tensor]) -> Iterator[Batch]:
         raise NotImplementedError
+
+    def assume(self, labels: Tensor) -> None:
+        """From now on the rows have these labels. A later call changes them in place, where a CUDA graph reads them."""
+        if self.assumed is None:
+            self.assumed = labels.new_zeros(int(self.index.max()) + 1, device=self.index.device)
+        self.assumed[self.index] = labels.to(self.index.device)
+
+    def _with_assumed(self, batch: Batch, index: Tensor) -> Batch:
+        if self.assumed is None or batch.y is None:
+            return batch
+        return Batch(batch.x, self.schema.with_labels(batch.y, self.assumed[index]))
 
     def order(self, size: int, seed: int) -> list[Tensor]:
         permutation = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
@@ -161,6 +173,10 @@ class Arrays(Indexed):
         super().__init__(replace(schema, columns=names[0], context_columns=names[1]))
         self.x, self.ready = as_array(x) if ready else schema.x_array(x), ready
         self.y = y if y is None or ready else schema.y_array(y)
+        if y is None and schema.y_width and not ready:
+            self.y = schema.domain.conditions(x)
+        elif y is not None and not ready:
+            _refuse_signs(self.y, schema)
         self.lacked_axis = not self.x.shape or schema.is_one_row(tuple(self.x.shape))
         if self.lacked_axis:
             self.x = self.x.reshape(1, *self.x.shape)
@@ -182,9 +198,8 @@ class Arrays(Indexed):
         x = take(self.x, index)
         if self.redraw:
             x = torch.rand_like(x).lt_(x)
-        return self.batch(
-            x if self.ready else self.schema.domain.convert(x), None if self.y is None else take(self.y, index)
-        )
+        y = None if self.y is None else take(self.y, index)
+        return self._with_assumed(self.batch(x if self.ready else self.schema.domain.convert(x), y), index)
 
     def _labels(self) -> Any:
         y = as_numpy(self.given_y)
@@ -201,4 +216,13 @@ class Arrays(Indexed):
             pieces = (take(self.x, index) for index in self.index.split(self.block))
             x = torch.cat([piece.byte() for piece in pieces]) if stays_narrow else take(self.x, self.index)
             self.x, self.y = Batch(x, y).to(device)
+            self.assumed = None if self.assumed is None else self.assumed[self.index].to(device)
             self.index = torch.arange(len(self), device=device)
+
+
+def _refuse_signs(y: Any, schema: Schema) -> None:
+    if schema.classes == 2 and not (schema.class_names or schema.context) and set(np.unique(as_numpy(y))) == {-1, 1}:
+        raise ValueError(
+            "y holds only -1 and 1, and -1 stands for an unknown label. For two classes of those names, build the VAE "
+            "with classes=[-1, 1]. If -1 does mean unknown, write NaN"
+        )

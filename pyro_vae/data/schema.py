@@ -17,7 +17,7 @@ from ..runtime import cpu_by_default
 from .containers import Named, as_array, in_order_of, take
 from .domain import Domain, as_layout, unwrapped
 from .items import as_given, as_pair
-from .labels import Name, class_names, positions
+from .labels import UNKNOWN, Name, class_names, positions
 
 
 class _NoLayout(Domain):
@@ -63,13 +63,14 @@ class Schema:
     Attributes:
         shape: The shape of one row.
         classes: The number of labels that `y` can be, or 0.
-        context: The width of a real vector `y`, or 0.
+        context: The width of a real vector `y`, or 0. With classes too, `y` is the label and then that vector.
         missing: Whether NaN cells are left out of the likelihood.
         layout: What a [`Domain`][pyro_vae.Domain] found about how the user holds rows, or None for plain arrays.
         columns: The column names of the frame that the model was fitted on, if it was one.
         context_columns: The same for `y`.
         class_names: The labels' names, if they have any. Inside the model a label is its position here.
         unseen_labels: The positions of the labels that no training row had.
+        label_shares: The probability of each label, for a row that has none. It is empty before any training.
         empty_cells: The positions in a flattened row that had a value in no training row.
     """
 
@@ -83,6 +84,7 @@ class Schema:
     class_names: tuple[Name, ...] = ()
     unseen_labels: tuple[int, ...] = ()
     empty_cells: tuple[int, ...] = ()
+    label_shares: tuple[float, ...] = ()
     support: Any = field(default=constraints.real, compare=False)  # set from the model whenever rows are opened
 
     @classmethod
@@ -91,8 +93,6 @@ class Schema:
         shape = sizes("shape", shape) or (1,)
         names = class_names(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else ()
         classes = integer("classes", len(names) or classes, 0)
-        if classes and context:
-            raise ValueError("give classes or context, not both: put one-hot labels into the context")
         layout = as_layout(layout)
         columns = None if layout is None else layout.names
         if layout is not None:
@@ -100,7 +100,7 @@ class Schema:
         return cls(shape, classes, integer("context", context, 0), bool(missing), layout, columns, class_names=names)
 
     def __repr__(self) -> str:
-        hidden = ("support", "layout", "columns") if self.layout else ("support",)
+        hidden = ("support", "label_shares", *(("layout", "columns") if self.layout else ()))
         shown = [f"{key}={reprlib.repr(value)}" for key, value in vars(self).items() if value and key not in hidden]
         return f"Schema({', '.join(shown)})" + (f"\n{self.layout}" if self.layout else "")
 
@@ -161,7 +161,34 @@ class Schema:
     @property
     def y_width(self) -> int:
         """The width of `y` as the parts get it, which for labels is one-hot. It is 0 without a `y`."""
-        return self.classes or self.context
+        return self.classes + self.context
+
+    def seen_by(self, kind: str) -> slice:
+        """What a conditioned part gets of that. If there are both, the prior gets the label and others the context."""
+        if not (self.classes and self.context):
+            return slice(0, self.y_width)
+        return slice(0, self.classes) if kind == "prior" else slice(self.classes, self.y_width)
+
+    def labels(self, y: Tensor) -> Tensor:
+        """The positions of the labels in the `y` of a model with classes."""
+        return y[..., 0] if self.context else y
+
+    def with_labels(self, y: Tensor, labels: Tensor | int) -> Tensor:
+        """`y` with other labels."""
+        labels = torch.as_tensor(labels).to(y).expand(len(y))
+        return torch.cat([labels[:, None], y[:, 1:]], 1) if self.context else labels
+
+    def unlabelled(self, y: Tensor | None) -> Tensor | None:
+        """Which rows have an unknown label, or None if none has."""
+        if y is None or not self.classes or self.is_blend(y) or not (found := self.labels(y) == UNKNOWN).any():
+            return None
+        return found
+
+    def shares(self) -> Tensor:
+        """`label_shares` or, if the model has none, the same for each label that it has seen."""
+        shares = torch.tensor(self.label_shares or [1.0] * self.classes)
+        shares[list(self.unseen_labels)] = 0
+        return shares / shares.sum()
 
     def name(self, cell: int) -> str:
         """What to call this position of a flattened row."""
@@ -196,31 +223,33 @@ class Schema:
             cure = f"shape is that of one row, without the number of rows, so build the VAE with shape={row}"
         raise ValueError(f"the rows have shape {row}, but the model's shape is {self.shape}: {cure}")
 
+    @property
+    def y_size(self) -> int:
+        """How many numbers a row's `y` has."""
+        return bool(self.classes) + self.context
+
     def conditions(self, y: Tensor | None, count: int) -> Tensor:
-        """`y` as one label, or one context vector, for each of `count` rows."""
-        wanted = f"a label from 0 to {self.classes - 1}" if self.classes else f"{self.context} real numbers"
-        if y is None:
+        """`y` as a label, a context or both, for each of `count` rows. A label that is not given is unknown."""
+        label, numbers = f"a label from 0 to {self.classes - 1}", f"{self.context} real numbers"
+        wanted = " and then ".join([label] * bool(self.classes) + [numbers] * bool(self.context))
+        if y is None and self.context:
             raise ValueError(
                 f"the model is conditional, and y is missing: give {wanted} for each row, as y or in a pair (x, y)"
             )
-        row = () if self.classes else (self.context,)
-        width = math.prod(row)
-        if y.numel() != count * width or (y.ndim > 1 and y.shape[0] != count):
+        if y is None:
+            return torch.full((count,), float(UNKNOWN))
+        if y.numel() != count * self.y_size or (y.ndim > 1 and y.shape[0] != count):
             raise ValueError(f"y has shape {tuple(y.shape)} for {count} rows, but must be {wanted} for each")
-        return y.reshape(count, *row)
+        y = y.reshape(count, *[self.y_size] * bool(self.context))
+        is_float = self.classes and y.is_floating_point()
+        return self.with_labels(y, self.labels(y).nan_to_num(UNKNOWN, math.inf, -math.inf)) if is_float else y
 
     def y_array(self, y: Any) -> Any:
         """A user's `y`, in any container, as an array of contexts or of the labels' positions."""
-        if self.class_names:
-            return positions(y, self.class_names)
-        try:
+        y = self.domain.read_y(y)
+        if self.context:
             return as_array(y, self.context_columns)
-        except TypeError as error:
-            if not self.classes:
-                raise
-            raise TypeError(
-                "y holds labels that are not numbers: build the VAE with their names, classes=[...]"
-            ) from error
+        return y if isinstance(y, Tensor) and not self.class_names else positions(y, self.class_names)
 
     def label(self, position: int) -> Name:
         """The label at this position, as a user gives it."""
@@ -228,46 +257,61 @@ class Schema:
 
     def read_y(self, y: Any, count: int | None, *, check: bool = True) -> Tensor:
         """As `conditions`, from any container but with positions in a tensor. One `y` serves for all `count` rows."""
-        if y is not None:
-            y = y if isinstance(y, Tensor) else take(self.y_array(y))
-            count = y.numel() // (self.context or 1) if count is None else count
-            if y.numel() == (self.context or 1):
-                y = y.reshape(1, -1).expand(count, -1)
-        y = self.conditions(y, count or 0)
+        if y is None:
+            self.conditions(None, 1)
+            raise ValueError(f"the model is conditional, and y is missing: give a label from 0 to {self.classes - 1}")
+        y = y if isinstance(y, Tensor) else take(self.y_array(y))
+        count = y.numel() // self.y_size if count is None else count
+        y = self.conditions(y.reshape(1, -1).expand(count, -1) if y.numel() == self.y_size else y, count)
         if check:
             self.check_conditions(y)
         return y
 
     def one_hot(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         """Labels as one-hot vectors, and contexts as they are."""
-        return (y[..., None] == torch.arange(self.classes, device=y.device)).to(dtype) if self.classes else y
+        if not self.classes:
+            return y
+        flags = (self.labels(y)[..., None] == torch.arange(self.classes, device=y.device)).to(dtype)
+        return torch.cat([flags.to(y), y[..., 1:]], -1) if self.context else flags
 
     def is_blend(self, y: Any) -> bool:
         """Whether `y` holds a weight for each class, as between two labels, in place of a label for each row."""
-        return isinstance(y, Tensor) and y.is_floating_point() and self.classes > 1 and y.shape[1:] == (self.classes,)
+        return isinstance(y, Tensor) and y.is_floating_point() and self.classes > 1 and y.shape[1:] == (self.y_width,)
 
     def typical_y(self, count: int, contexts: Tensor | None = None) -> Tensor | None:
-        """A `y` for each of `count` draws: the labels that training saw, or some `contexts`, in turn."""
-        if self.classes:
-            contexts = torch.tensor(sorted(set(range(self.classes)) - set(self.unseen_labels)))
-        elif self.context and contexts is None:
-            contexts = torch.zeros(1, self.context)
-        return None if contexts is None else contexts[torch.arange(count) % len(contexts)]
+        """A `y` for each of `count` draws: the labels that training saw, and some `contexts`, in turn."""
+        turns, y = torch.arange(count), None
+        if self.context:
+            contexts = torch.zeros(1, self.context) if contexts is None else contexts[:, -self.context :]
+            y = contexts[turns % len(contexts)]
+        if not self.classes:
+            return y
+        labels = torch.tensor(sorted(set(range(self.classes)) - set(self.unseen_labels)))
+        labels = labels[turns % len(labels)]
+        return labels if y is None else torch.cat([labels[:, None].to(y), y], 1)
 
-    def check_conditions(self, y: Tensor) -> None:
+    def check_conditions(self, y: Tensor, *, unknown: bool = False) -> None:
+        """Raise an error for a `y` that is no valid one. With `unknown`, a label may be that."""
         if self.classes:
-            valid = (y >= 0) & (y < self.classes) & (y % 1 == 0)
-            wanted = f"with classes={self.classes} it must be an integer from 0 to {self.classes - 1}"
-        else:
-            valid, wanted = y.isfinite(), "a context must be finite"
-        if not valid.all():
-            raise ValueError(f"y holds {y[~valid][0].item():g}, but {wanted}")
+            labels = self.labels(y)
+            if not unknown and self.unlabelled(y) is not None:
+                raise ValueError(
+                    f"y holds {UNKNOWN} or a hole, which stands for an unknown label, but here each row needs one. "
+                    "Only fit and the verbs that read rows can infer it"
+                )
+            if not (valid := (labels >= UNKNOWN) & (labels < self.classes) & (labels % 1 == 0)).all():
+                raise ValueError(
+                    f"y holds {labels[~valid][0].item():g}, but with classes={self.classes} it must be an integer "
+                    f"from 0 to {self.classes - 1}"
+                )
+        if self.context and not y.isfinite().all():
+            raise ValueError(f"y holds {y[~y.isfinite()][0].item():g}, but a context must be finite, and given whole")
 
     def check(self, batch: Batch, start: int = 0) -> None:
         """Raise an error for a value that the model cannot score. `start` numbers the batch's first row."""
         x = batch.x
         if batch.y is not None:
-            self.check_conditions(batch.y)
+            self.check_conditions(batch.y, unknown=True)
         if not x.is_meta:
             self.domain.check(x)
         largest = torch.finfo(torch.float32).max

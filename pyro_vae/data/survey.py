@@ -25,6 +25,7 @@ class Survey(NamedTuple):
     keys: np.ndarray  #: a random-looking number for each row, which follows from its values and not its position
     checksum: str  #: of every x and y, in order
     repeatable: bool
+    labels: Tensor | None  #: each row's, if the model has classes
 
     def identity(self) -> str:
         """A checksum of x that is the same for the rows in any order."""
@@ -40,7 +41,12 @@ def survey(rows: Rows) -> Survey:
             batches = rows.read(rows.chunk)
         else:
             batches = rows.batches(rows.chunk)
-        hashes = np.concatenate([_hashes(batch) for batch in batches], 1)
+        pieces, labels = [], []
+        for batch in batches:
+            pieces.append(_hashes(batch))
+            if rows.schema.classes and batch.y is not None:
+                labels.append(rows.schema.labels(batch.y).long().cpu())
+        hashes = np.concatenate(pieces, 1)
     varies = np.zeros(2, bool)
     if not isinstance(rows, Arrays):
         with seeded(1):
@@ -51,7 +57,8 @@ def survey(rows: Rows) -> Survey:
     order = hashes[0].argsort(kind="stable")
     ranked, keys = hashes[0, order], np.empty(len(rows), np.uint64)
     keys[order] = _scramble(_scramble(ranked) + (np.arange(len(rows)) - ranked.searchsorted(ranked)).astype(np.uint64))
-    return Survey(keys, hashlib.sha256(hashes.astype("<u8").tobytes()).hexdigest()[:16], not varies[0])
+    checksum = hashlib.sha256(hashes.astype("<u8").tobytes()).hexdigest()[:16]
+    return Survey(keys, checksum, not varies[0], torch.cat(labels) if labels else None)
 
 
 def _hashes(batch: Batch) -> np.ndarray:
@@ -92,7 +99,7 @@ def absences(rows: Rows) -> tuple[set[int], set[int]]:
     for x, y in rows.read(rows.chunk) if schema.classes or schema.missing else ():
         cells &= x.isnan().flatten(1).all(0).cpu()
         if labels and y is not None:
-            labels -= set(y.long().unique().tolist())
+            labels -= set(schema.labels(y).long().unique().tolist())
         if not labels and not cells.any():
             break
     return labels, set(cells.nonzero().flatten().tolist())

@@ -38,8 +38,10 @@ def for_columns(rows: Rows) -> dict[str, Any]:
     """Those for flat rows whose columns may differ in kind."""
     columns = rows.schema.shape[0]
     categories = rows.schema.domain.offers().get("categories", ())
-    dropout = round(0.1 + 0.1 * (len(rows) < 4000) + 0.3 * sum(map(bool, categories)) / columns, 2)
-    options = {"dropout": dropout} | ({"width": 32, "blocks": 1} if len(rows) < 1000 else {"components": 12})
+    share = sum(map(bool, categories)) / columns  # categories are far more easily learned by heart than numbers
+    options: dict[str, Any] = {"components": 12, "dropout": round(0.1 + 0.1 * (len(rows) < 4000) + 0.3 * share, 2)}
+    if len(rows) < 1000:
+        options = {"width": 32, "blocks": 1, "dropout": 0.15}
     latent = min(columns, 8) if columns <= 64 else 32
     net = ("resmlp", {"width": 96, "blocks": 1} if columns <= 256 else {})  # the decoder's chain does most of the work
     return {"prior": "mixture", "decoder": ("table", options), "net": net, "latent": latent, "missing": True}

@@ -44,6 +44,8 @@ def explorer(
         runtime: A local copy of the npm package `onnxruntime-web`, to put inside the page (20 MB), which
             then needs no network. By default the page loads a pinned version from a CDN.
     """
+    if vae.classes and vae.context:
+        raise ValueError("the explorer cannot show a model with both classes and a context")
     if class_names is not None and len(class_names) < vae.classes:
         raise ValueError(f"class_names has {len(class_names)} names, but the model has {vae.classes} classes")
     model = graph(vae, "decoder")

@@ -121,5 +121,8 @@ def _lacks(x: Tensor) -> Tensor:
 
 def central_context(model: Model) -> Tensor | None:
     """The centre of the contexts in training, if a part has noted it."""
-    scalers = [part.context for part in model.parts.values() if isinstance(part, ContextPart) and part.context]
-    return scalers[0].center[None].cpu() if scalers and model.context else None
+    parts = [part for kind, part in model.parts.items() if not model.sees_label(kind) or not model.classes]
+    scalers = [part.context for part in parts if isinstance(part, ContextPart) and part.context]
+    if not (scalers and model.context):
+        return None
+    return nn.functional.pad(scalers[0].center[None].cpu(), (0, model.context - len(scalers[0].center)))

@@ -1,6 +1,7 @@
 """Importance-sampled estimates for each row of a batch, and the checks that keep them honest."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Size, Tensor
@@ -18,19 +19,27 @@ ACTIVITY_DRAWS = 32
 
 
 def estimates(
-    tracer: Tracer, batch: Batch, samples: int, *, split: bool = False, noise: Tensor | None = None
+    tracer: Tracer,
+    batch: Batch,
+    samples: int,
+    *,
+    split: bool = False,
+    noise: Tensor | None = None,
+    kl: Callable[[Run], Tensor] | None = None,
 ) -> Tensor:
     """For each row: the estimate of log p(x), the reconstruction term, and the KL term of each of the guide's sites.
 
-    With `split`, the KL terms are those of single latents. `noise` is that of `Tracer.runs`.
+    With `split`, the KL terms are those of single latents. `noise` is that of `Tracer.runs`. `kl` gives a run's one
+    KL term, in place of its sites'.
     """
     log_mass, sums = [], []
     for run in tracer.runs(batch, samples, noise):
         check_supports(tracer, run)
         likelihood = run.likelihood()[..., None]
-        kl = torch.cat([torch.atleast_3d(run.kl(name, split=split)) for name in tracer.structure.sites[0]], 2)
-        log_mass.append((likelihood - kl.sum(2, keepdim=True)).logsumexp(0))
-        sums.append(torch.cat([likelihood.sum(0), kl.sum(0)], 1))
+        each = [kl(run)] if kl else [run.kl(name, split=split) for name in tracer.structure.sites[0]]
+        terms = torch.cat(list(map(torch.atleast_3d, each)), 2)
+        log_mass.append((likelihood - terms.sum(2, keepdim=True)).logsumexp(0))
+        sums.append(torch.cat([likelihood.sum(0), terms.sum(0)], 1))
     return torch.cat([torch.stack(log_mass).logsumexp(0) - math.log(samples), total(sums) / samples], 1)
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..distributions import from_normal, mean, support, to_normal
-from ..runtime import first_tensor, seeded
+from ..model import Model
+from ..runtime import first_tensor, seeded, warn
 from .tracer import Tracer
 
 DRAWS = 2048  #: from which a class's mean and covariance are estimated
@@ -32,11 +33,14 @@ class Relabelling:
 
     def __call__(self, z: Tensor, y: Tensor, new_y: Tensor) -> Tensor:
         tracer, structure = self.tracer, self.tracer.structure
+        schema = tracer.model.schema
+        if schema.classes and not tracer.model.overrides_statement() and schema.labels(y).equal(schema.labels(new_y)):
+            return z
         sites = tracer.prior_sites(len(z), y, z)
         real = [name for name in structure.sites[1] if name in sites and support(sites[name]["fn"]) is constraints.real]
         by_noise = all(to_normal(sites[name]["fn"]) for name in real)
         if not by_noise and tracer.model.classes and len(real) == len(sites) and structure.size <= MAX_COVARIANCE:
-            return self._between_classes(z, y.long(), new_y.long())
+            return self._between_classes(z, schema.labels(y).long(), schema.labels(new_y).long())
         moved = structure.split(z)
         for name in real:  # in the model's order, since a site's prior may depend on the earlier ones
             old, new = sites[name], tracer.prior_sites(len(z), new_y, torch.cat(list(moved.values()), 1))[name]
@@ -59,7 +63,8 @@ class Relabelling:
 
     def _moments(self, label: int) -> tuple[Tensor, Tensor]:
         if label not in self.moments:
-            tracer, y = self.tracer, torch.tensor([label])
+            tracer, y = self.tracer, self.tracer.model.schema.typical_y(1)
+            y = None if y is None else tracer.model.schema.with_labels(y, label)
 
             def draw(rows: slice) -> Tensor:
                 return tracer.prior_draws(rows.stop - rows.start, y)
@@ -68,6 +73,27 @@ class Relabelling:
                 draws = torch.cat(list(tracer.in_pieces(DRAWS, lambda: tracer.capacity, draw))).double()
             self.moments[label] = draws.mean(0), torch.atleast_2d(draws.T.cov())
         return self.moments[label]
+
+
+class Changes:
+    """Counts the rows for which the decoder, by its method `unfounded`, says that nothing supports a change of `y`."""
+
+    def __init__(self, model: Model):
+        self.model, self.unfounded = model, getattr(model.decoder, "unfounded", None)
+        self.rows = 0
+
+    def add(self, y: Tensor, new_y: Tensor) -> None:
+        schema = self.model.schema
+        if self.unfounded is not None and "decoder" in self.model.config.conditioned:
+            pair = (schema.one_hot(value, torch.float32)[:, schema.seen_by("decoder")] for value in (y, new_y))
+            self.rows += int(self.unfounded(*pair).sum())
+
+    def review(self) -> None:
+        if self.rows:
+            warn(
+                f"for {self.rows:,} rows, the training rows with their own y shared no kind of row with those that had "
+                "the y asked for. The model cannot tell their kind from their y, so the result has lost what marks it"
+            )
 
 
 def _power(matrix: Tensor, exponent: float) -> Tensor:

@@ -63,16 +63,16 @@ class Report:
 
 
 def make_report(structure: Structure, table: Tensor, samples: int, active_units: int, cells: int) -> Report:
-    """The report on a table of `estimates`, which are split if the structure allows it.
+    """The report on a table of `labels.estimates`, which are split if the structure allows it.
 
     `cells` counts the discrete values in all rows.
     """
     table, rows = table.double(), len(table)
-    log_likelihood, reconstruction, kls = table[:, 0], table[:, 1], table[:, 2:]
+    log_likelihood, reconstruction, kls = table[:, 0], table[:, 1], table[:, 2:-1]
     columns = {"reconstruction": reconstruction}
     figures: dict[str, Any] = dict.fromkeys(name + suffix for name in TITLES for suffix in ("", "_se"))
     if structure.has_density:
-        kl, means = kls.sum(1), kls.mean(0, keepdim=True)
+        kl, means = table[:, 2:].sum(1), kls.mean(0, keepdim=True)
         # Between true densities, the chance that the draws' log q − log p sum to less than −t is at most exp(−t).
         has_factors = len(structure.sites[0]) > len(structure.latents)
         if kl.sum() * samples < -20 and kl.mean() < -1e-3 and not has_factors:
@@ -83,6 +83,8 @@ def make_report(structure: Structure, table: Tensor, samples: int, active_units:
         columns |= {"elbo": reconstruction - kl, "log_likelihood": log_likelihood, "kl": kl}
         by_site = structure.split(means) if structure.splits else dict(zip(structure.sites[0], means.T, strict=True))
         figures["kl_by_site"] = {name: float(share.sum()) for name, share in by_site.items()}
+        if table[:, -1].any():
+            figures["kl_by_site"]["label"] = float(table[:, -1].mean())
         figures["bits_per_dim"] = -float(columns["elbo"].sum()) / (cells * math.log(2)) if cells else None
         figures["kl_by_latent"] = tuple(means[0].tolist()) if structure.splits else None
     for name, column in columns.items():

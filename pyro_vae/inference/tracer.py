@@ -147,7 +147,7 @@ class Tracer:
         most = max(1, self.capacity // (size * len(batch.x)))
         for start in range(0, draws, most):
             guide = None
-            if noise is not None:
+            if noise is not None and self.structure.broadcasts:
                 guide = _SharedNoise(self.structure.split(noise[start : start + most]))(self.model.guide)
             yield self.run(batch, min(most, draws - start), stand_in=not self.structure.has_density, guide=guide)
 
@@ -171,10 +171,16 @@ class Tracer:
             self.model.guide(*arguments(self.model, batch))
         return self._join(steering.sites, 1, len(batch.x))[0]
 
-    def posterior_draws(self, batch: Batch, draws: int) -> Tensor:
-        """Draws from the guide, of shape `(draws, rows, the length of an embedding)`."""
+    def posterior_draws(self, batch: Batch, draws: int, noise: Tensor | None = None) -> Tensor:
+        """Draws from the guide, of shape `(draws, rows, the length of an embedding)`. `noise` is that of `runs`."""
         given, axis = self._spread(batch, draws)
-        sites = sample_sites(trace(self.model.guide, given, axis, self.structure.plates.depth))
+        shared = noise is not None and axis == draws
+        guide = (
+            _SharedNoise(self.structure.split(noise))(self.model.guide)
+            if shared and noise is not None
+            else self.model.guide
+        )
+        sites = sample_sites(trace(guide, given, axis, self.structure.plates.depth))
         return self._join(sites, draws, len(batch.x), repeated=axis < draws)
 
     def prior_sites(self, rows: int, y: Tensor | None, z: Tensor | None = None) -> dict[str, Site]:

@@ -20,23 +20,37 @@ from ..parts.initializing import check_units
 from ..parts.python_state import is_built_in
 from ..progress import Bar
 from ..runtime import CPU, first_tensor, is_ours, running, warn
-from . import completion, conditioning
+from . import completion, conditioning, labels
 from .anomalies import Anomalies
-from .estimates import active_units, check_normalised, check_rows_apart, estimates
-from .relabelling import Relabelling
+from .estimates import active_units, check_normalised, check_rows_apart
+from .relabelling import Changes, Relabelling
 from .report import Report, make_report
 from .tracer import CPU_CELLS, Tracer
 
 
 def per_row(
-    tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1, *, any_units: bool = False
+    tracer: Tracer,
+    rows: Rows,
+    compute: Callable[[Batch], Tensor],
+    draws: int = 1,
+    *,
+    any_units: bool = False,
+    guess: bool = True,
 ) -> Tensor:
-    """`compute` of each batch, joined on the CPU. Batches leave room for that many draws of each row."""
+    """`compute` of each batch, joined on the CPU. Batches leave room for that many draws of each row.
+
+    With `guess`, it gets each unknown label at its most probable.
+    """
+
+    def of_batch(batch: Batch) -> Tensor:
+        _refuse_unseen(tracer.model, batch.y, "embedded or scored")
+        return compute(labels.likeliest(tracer, batch) if guess else batch)
+
     if not any_units and rows.schema.support is constraints.real and len(rows.schema.shape) > 1:
         check_units(tracer.model.encoder, rows.head(8).to(first_tensor(tracer.model).device).x)
     with running(tracer.model):
         batches = rows.batches(max(1, tracer.capacity // draws))
-        pieces = (piece for batch in batches for piece in tracer.on_device(batch, compute, draws))
+        pieces = (piece for batch in batches for piece in tracer.on_device(batch, of_batch, draws))
         return torch.cat(list(pieces)) if rows.index is None else _fill(pieces, len(rows))
 
 
@@ -47,7 +61,7 @@ def _open_to_score(tracer: Tracer, data: Any) -> Rows:
         warn(f"the site {names[0]!r} asks for enumeration, but this verb draws it: more samples come closer to the sum")
     if not is_built_in(tracer.model):
         with running(tracer.model):
-            check_rows_apart(tracer, rows.head(8))
+            check_rows_apart(tracer, _any_labels(tracer.model, rows.head(8)))
     return rows
 
 
@@ -71,8 +85,9 @@ def log_prob(model: Model, data: Any, samples: int, noise: Tensor | None = None)
     return per_row(
         tracer,
         _open_to_score(tracer, data),
-        lambda batch: estimates(tracer, batch, samples, noise=noise)[:, 0],
+        lambda batch: labels.estimates(tracer, batch, samples, noise=noise)[:, 0],
         samples,
+        guess=False,
     )
 
 
@@ -85,15 +100,15 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
 
     def measure(batch: Batch) -> Tensor:
         if structure.has_density and not trusted and not some.seen:
-            check_normalised(tracer, batch)
-        found = estimates(tracer, batch, samples, split=structure.splits)
+            check_normalised(tracer, _any_labels(model, batch))
+        found = labels.estimates(tracer, batch, samples, split=structure.splits)
         cells.append(int((~batch.x.isnan()).sum()))
         some.add(batch.to(CPU))
         return found
 
-    table = per_row(tracer, _open_to_score(tracer, data), measure, samples)
+    table = per_row(tracer, _open_to_score(tracer, data), measure, samples, guess=False)
     with running(model):
-        active = active_units(tracer, Batch.join(some.pieces))
+        active = active_units(tracer, _any_labels(model, Batch.join(some.pieces)))
     countable = structure.support is not None and structure.support.is_discrete
     return make_report(structure, table, samples, active, sum(cells) if countable else 0)
 
@@ -109,7 +124,38 @@ def anomaly(model: Model, data: Any, cells: bool) -> Tensor:
 
 def embed(model: Model, data: Any) -> Tensor:
     tracer = Tracer(model)
-    return per_row(tracer, tracer.open(data, scored=False), tracer.embed)
+    rows, guess = tracer.open(data, scored=False), model.sees_label("encoder")
+    return per_row(tracer, rows, lambda batch: tracer.embed(_any_labels(model, batch)), guess=guess)
+
+
+def predict(model: Model, data: Any) -> Tensor:
+    """Each row's probabilities over the labels."""
+    if not model.classes:
+        raise ValueError("predict needs a model with labels: build it with classes")
+    tracer = Tracer(model)
+    return predicted(tracer, tracer.open(data))
+
+
+def predicted(tracer: Tracer, rows: Rows) -> Tensor:
+    return per_row(tracer, rows, lambda batch: labels.probabilities(tracer, batch), labels.DRAWS, guess=False)
+
+
+def _any_labels(model: Model, batch: Batch) -> Batch:
+    """The batch with a label in place of each unknown one, for what does not depend on which."""
+    if batch.y is None or (unknown := model.schema.unlabelled(batch.y)) is None:
+        return batch
+    known = model.schema.labels(batch.y).masked_fill(unknown, int(model.schema.shares().argmax()))
+    return Batch(batch.x, model.schema.with_labels(batch.y, known))
+
+
+def _refuse_unseen(model: Model, y: Tensor | None, verb: str) -> None:
+    schema = model.schema
+    if y is not None and schema.unseen_labels and not schema.is_blend(y):
+        for label in set(schema.labels(y).long().tolist()) & set(schema.unseen_labels):
+            raise ValueError(
+                f"no training row had the label {schema.label(label)!r}, so it cannot be {verb}: fit on some first, "
+                "or learn it by extend"
+            )
 
 
 def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) -> Tensor:
@@ -117,23 +163,34 @@ def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) ->
     tracer.require_own_training("reconstruct")
     rows = tracer.open(data, scored=False)
     if y is not None:
-        y = chosen_y(model, y, len(rows.check() if rows.index is None else rows))
+        y = chosen_y(model, y, len(rows.check() if rows.index is None else rows), partial=True)
         if model.config.conditioned == ("encoder",) and not model.overrides_statement():
             raise ValueError("y would change nothing, since only the encoder sees it: add 'decoder' to conditioned")
     relabel = Relabelling(tracer) if "prior" in model.config.conditioned else None
+    changes = Changes(model)
 
     def compute(batch: Batch) -> Tensor:
         nonlocal done
         z = tracer.posterior_draws(batch, 1)[0] if sample else tracer.embed(batch)
-        new_y = batch.y if y is None else move(y[done : done + len(z)], z.device)
-        if relabel and y is not None:
-            assert batch.y is not None and new_y is not None
-            z = relabel(z, batch.y, new_y)
+        new_y = batch.y
+        if y is not None and batch.y is not None:
+            new_y = _completed(model, move(y[done : done + len(z)], z.device), batch.y)
+            changes.add(batch.y, new_y)
+            z = relabel(z, batch.y, new_y) if relabel else z
         found = tracer.decode(z, new_y, x=batch.x)
         done += len(z)
         return found
 
-    return _blank_unknown(model, per_row(tracer, rows, compute))
+    found = per_row(tracer, rows, compute)
+    changes.review()
+    return _blank_unknown(model, found)
+
+
+def _completed(model: Model, y: Tensor, own: Tensor) -> Tensor:
+    """`y`, with the rows' `own` wherever it leaves something open."""
+    if (unknown := model.schema.unlabelled(y)) is not None:
+        y = model.schema.with_labels(y, torch.where(unknown, model.schema.labels(own), model.schema.labels(y)))
+    return torch.where(y.isnan(), own, y)
 
 
 def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
@@ -178,6 +235,8 @@ def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callab
         raise TypeError('where must be a function of the rows, such as lambda rows: rows["age"] > 60')
     if given and not model.missing:
         raise ValueError("given needs a model built with missing=True, as VAE.from_data builds one for a table")
+    if (given or where) and model.schema.unlabelled(y) is not None:
+        raise ValueError("given and where need y: a label that is drawn by itself would not depend on them")
     partial = model.schema.partial_rows(given, count) if given and count else None
 
     def draw(places: Tensor) -> Tensor:
@@ -222,18 +281,19 @@ def _blank_unknown(model: Model, x: Tensor) -> Tensor:
     return x.flatten(1).index_fill(1, cells, math.nan).reshape(x.shape)
 
 
-def chosen_y(model: Model, y: Any, count: int) -> Tensor | None:
-    """A label or context for each of `count` new rows, from the one or many that a caller asked for."""
+def chosen_y(model: Model, y: Any, count: int, *, partial: bool = False) -> Tensor | None:
+    """A `y` for each of `count` rows, from the one or many that a caller asked for. A label may be unknown.
+
+    If it is `partial`, so may any of a context, as NaN.
+    """
     schema = model.schema
     if not schema.y_width:
         if y is not None:
             raise ValueError("y was given, but the model is not conditional: build it with classes or context")
         return None
-    y = schema.read_y(None if y is None else take(schema.y_array(y)), count)
-    if schema.unseen_labels and (unseen := set(y.long().tolist()) & set(schema.unseen_labels)):
-        raise ValueError(
-            f"no training row had the label {schema.label(min(unseen))!r}, so it cannot be drawn: fit on some first"
-        )
+    y = schema.conditions(None, count) if y is None else schema.read_y(take(schema.y_array(y)), count, check=False)
+    schema.check_conditions(y.nan_to_num(0, math.inf, -math.inf) if partial else y, unknown=True)
+    _refuse_unseen(model, y, "drawn")
     return y
 
 
@@ -243,6 +303,8 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
     count = z if isinstance(z, int) else len(z)
     if not sample:
         tracer.require_own_training("generate, decode and interpolate")
+    if y is not None and isinstance(z, int) and count:
+        y = labels.drawn(model.schema, y.expand(count, *y.shape[1:]))
     if not count:
         return anchor.new_empty(0, *model.shape, device="cpu")
 
@@ -267,7 +329,10 @@ def decode_given(model: Model, z: Any, y: Any) -> Tensor:
     if not z.isfinite().all():
         raise ValueError("z holds NaN or infinity")
     z = z.reshape(-1, size).to(first_tensor(model).dtype)
-    return decode(model, z, chosen_y(model, y, len(z)))
+    y = chosen_y(model, y, len(z))
+    if model.schema.unlabelled(y) is not None and model.sees_label("decoder"):
+        raise ValueError("the decoder is conditional, and y is missing: give a label for each row, or one for all")
+    return decode(model, z, _any_labels(model, Batch(z, y)).y)
 
 
 def clusters(model: Model, data: Any) -> Tensor:
@@ -296,7 +361,8 @@ def one_example(tracer: Tracer, name: str, data: Any) -> Batch:
     rows = tracer.open(data, scored=False).check()
     if len(rows) != 1:
         raise ValueError(f"{name} must be one example, not {len(rows)}")
-    return next(rows.read(1)).to(first_tensor(tracer.model).device)
+    with running(tracer.model):
+        return labels.likeliest(tracer, next(rows.read(1)).to(first_tensor(tracer.model).device))
 
 
 def interpolate(model: Model, a: Any, b: Any, steps: int) -> Tensor:

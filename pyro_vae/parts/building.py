@@ -78,6 +78,8 @@ def _grid(latent: Any) -> tuple[int, ...]:
 
 
 def _conditioned(names: Any, prior: Recipe, decoder: Recipe, schema: Schema) -> tuple[str, ...]:
+    if names is None and schema.classes and schema.context:
+        return KINDS
     if names is None:  # a learned prior that does not see y finds a cluster for each label, and y is then ignored
         declared = getattr(prior.source, "conditions_prior", True) and getattr(decoder.source, "conditions_prior", True)
         return KINDS if schema.y_width and declared and prior.takes("context") else BESIDE_PRIOR
@@ -91,7 +93,7 @@ def _conditioned(names: Any, prior: Recipe, decoder: Recipe, schema: Schema) -> 
 
 def _contexts(conditioned: tuple[str, ...], schema: Schema) -> dict[str, int]:
     """The width of the `y` that each part sees."""
-    return {kind: schema.y_width if kind in conditioned else 0 for kind in KINDS}
+    return {kind: len(range(schema.y_width)[schema.seen_by(kind)]) if kind in conditioned else 0 for kind in KINDS}
 
 
 def build_prior(
@@ -110,6 +112,8 @@ def build_prior(
             f"the prior {recipe.label!r} cannot be conditioned, since it takes no context: choose another, "
             "such as 'mixture' or 'maf', or build the VAE with conditioned=('encoder', 'decoder')"
         )
+    if schema.classes and schema.context and "encoder" in recipe.wants:
+        raise ValueError(f"the prior {recipe.label!r} runs the encoder, so it takes classes or a context, but not both")
     borrowed = Borrowed(encoder, contexts["encoder"], grid)
     return recipe(latent, shape=schema.shape, encoder=borrowed), recipe.describe()
 

@@ -44,8 +44,8 @@ def initialize(part: nn.Module, sample: Batch, dtype: torch.dtype) -> None:
 
 @torch.no_grad()
 def widen(part: nn.Module, sample: Batch) -> None:
-    """Show the rows of a later fit to a part that has `widen`."""
-    if callable(hook := getattr(part, "widen", None)):
+    """Show the rows of a later fit to a part that has `widen`, unless some of it is frozen."""
+    if callable(hook := getattr(part, "widen", None)) and all(weight.requires_grad for weight in part.parameters()):
         hook(cast(part, sample.x, first_tensor(part).dtype).to(first_tensor(part).device))
 
 
@@ -66,8 +66,10 @@ def _misfit(part: nn.Module, sample: Batch, schema: Schema, same_x: bool = False
     misfits = getattr(part, "misfits", None)
     if not same_x and misfits and (columns := misfits(sample.x)):
         return schema.name(columns[0]) if len(schema.shape) == 1 else f"channel {columns[0]}"
-    scaler = part.context if isinstance(part, ContextPart) and schema.context else None
-    return "the context y" if scaler is not None and sample.y is not None and scaler.misfits(sample.y) else None
+    scaler = part.context if isinstance(part, ContextPart) and schema.context and not schema.classes else None
+    if scaler is None or sample.y is None:
+        return None
+    return "the context y" if scaler.misfits(sample.y[:, : len(scaler.center)]) else None
 
 
 def check_units(encoder: nn.Module, x: Tensor) -> None:

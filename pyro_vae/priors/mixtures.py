@@ -103,6 +103,8 @@ class Vamp(nn.Module):
             self.contexts.initialize(y, rows[:components])
             if self.anchors is not None:
                 self.anchors.copy_(self.contexts.values.detach())
+            if self.log_precision is not None:
+                nn.init.zeros_(self.log_precision)
 
     def forward(self, y: Tensor | None = None) -> Distribution:
         posteriors = self.encoder(self.inputs(), self.contexts() if self.contexts and self.encoder.context else None)

@@ -12,7 +12,7 @@ from ..model import Model
 from ..parts.contract import BESIDE_PRIOR, KINDS
 from ..parts.past import TRAINED
 from ..registry import spec_of
-from ..runtime import first_tensor, seeded
+from ..runtime import seeded
 from ..training.holdout import HeldOut, TrainingData
 
 
@@ -22,6 +22,7 @@ def model(content: dict[str, Any]) -> dict[str, Any]:
         learned = _learned(content["columns"], content["initialized"])
         content |= {"constructor": None, "stated_by": None, "learned": learned}
     if content["format"] < 3:
+        content["additions"] = []
         content["arguments"] = {"conditioned": list(BESIDE_PRIOR), "layout": None} | content["arguments"]
         _upgrade_format_2(content["arguments"], content["learned"])
         if (decoder := content["arguments"]["decoder"]).get("name") == "categorical":
@@ -36,7 +37,7 @@ def checkpoint(state: dict[str, Any], version: int, data: TrainingData) -> dict[
         state = _checkpoint_of_format_1(state, data)
     if version < 3:
         _upgrade_format_2(state["config"]["model"]["arguments"], state["learned"])
-        state["named_losses"] = {}
+        state |= {"named_losses": {}, "guesses": None}
     return state
 
 
@@ -45,6 +46,7 @@ def _upgrade_format_2(arguments: dict[str, Any], learned: dict[str, Any]) -> Non
     if layout := arguments.get("layout"):
         name = {"Table": "table", "Images": "images", "Genes": "counts"}.get(kind := layout.pop("kind"), kind)
         arguments["layout"] = {"domain": name, "found": layout}
+    learned["label_shares"] = []
     rows = learned.pop("initialized_from_rows")
     learned["parts"] = {kind: {"rows": rows[kind], "trained_by_pyro": False} for kind in KINDS}
 
@@ -64,23 +66,24 @@ def keep_choices(model: Model, saved: dict[str, Any], undo: ExitStack) -> None:
     kept_latent = latent if "latent" in stated else saved["latent"]
     if kept == now and sizes("latent", kept_latent) == sizes("latent", latent):
         return
-    for name in (*KINDS, "config", "prior_spec", "latent", "site_parameters", "untrained_rows"):
-        undo.callback(setattr, model, name, getattr(model, name))
     specs = {kind: spec_of(part) for kind, part in kept.items()}
-    anchor, conditioned = first_tensor(model), None if model.prior_spec else config.conditioned
+    for name in (*KINDS, "config", "specs", "latent", "site_parameters", "untrained_rows"):
+        undo.callback(setattr, model, name, getattr(model, name))
     with seeded(0):
-        model.assemble(specs | {"latent": kept_latent, "conditioned": conditioned}, model.schema)
-    model.to(anchor)
+        model.reassemble(specs | {"latent": kept_latent, "conditioned": None if model.specs else config.conditioned})
 
 
 def keep_conditioning(model: Model, saved: dict[str, Any], undo: ExitStack) -> None:
     """Give a model that is to resume a run the unconditioned prior which the default gave that run before format 3."""
-    if model.prior_spec is None or tuple(saved.get("conditioned", BESIDE_PRIOR)) != BESIDE_PRIOR:
-        return
-    for name in ("prior", "config", "prior_spec"):
-        undo.callback(setattr, model, name, getattr(model, name))
-    with seeded(0):
-        model.replace_prior(model.prior_spec, BESIDE_PRIOR)
+    if (
+        model.specs
+        and "prior" in model.config.conditioned
+        and tuple(saved.get("conditioned", BESIDE_PRIOR)) == BESIDE_PRIOR
+    ):
+        for name in ("prior", "config", "specs"):
+            undo.callback(setattr, model, name, getattr(model, name))
+        with seeded(0):
+            model.replace_prior(model.specs["prior"], BESIDE_PRIOR)
 
 
 def _learned(columns: dict[str, list[str]], initialized: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,7 +39,12 @@ def describe(model: Model) -> dict[str, Any]:
     settings = {name: getattr(model.schema, name) for name in SETTINGS}
     settings["classes"] = model.schema.class_names or model.schema.classes
     settings["layout"] = describe_layout(model.schema.layout)
-    return {"arguments": config | settings, "dtype": str(first_tensor(model).dtype), **subclass}
+    return {
+        "arguments": config | settings,
+        "dtype": str(first_tensor(model).dtype),
+        "additions": model.additions,
+        **subclass,
+    }
 
 
 def encode(model: Model) -> bytes:
@@ -55,13 +61,24 @@ def load[M: Model](cls: type[M], path: PathLike, given: dict[str, Any]) -> M:
         content = migrations.model(content)
         # Building draws weights that are then replaced: that must not move the caller's generator.
         with seeded(0), setting(callers_device, CPU):
-            model = _build(cls, content, given, held).to(DTYPES[content["dtype"]])
+            model = _build_extended(cls, content, given, held).to(DTYPES[content["dtype"]])
         model.load_state_dict(tensors)
         learning.set_record(model, content["learned"])
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"cannot load {path}: its contents do not fit these parts ({error})") from error
+    return model
+
+
+def _build_extended[M: Model](cls: type[M], content: dict[str, Any], given: dict[str, Any], held: int) -> M:
+    """The model as it was before any `extend`, and then with each addition."""
+    stages = [*content["additions"], content["arguments"]]
+    first = {key: stages[0][key] for key in ("classes", "context")}
+    model = _build(cls, content | {"arguments": content["arguments"] | first}, given, held)
+    with allowance(held, "what the file holds"):
+        for before, after in pairwise(stages):
+            model.add_conditions(after["classes"], after["context"], before["labels"])
     return model
 
 
@@ -99,7 +116,7 @@ def _build[M: Model](cls: type[M], content: dict[str, Any], given: dict[str, Any
         elif differing:
             _require(cls, ["prior"], arguments, saved)
             model.replace_prior(arguments["prior"], tuple(saved["conditioned"]))
-    model.config, model.prior_spec = replace(model.config, constructor=constructor), None
+    model.config, model.specs = replace(model.config, constructor=constructor), None
     return model
 
 

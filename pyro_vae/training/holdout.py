@@ -83,8 +83,11 @@ class TrainingData:
         order = torch.from_numpy(np.argsort(self.survey.keys, kind="stable") if val or stop else np.zeros(0, np.int64))
         return HeldOut(order[:val].clone(), order[val : val + stop].clone(), not untrained and self.val is None)
 
+    def trained_on(self, held: HeldOut) -> Tensor:
+        """The positions of the rows that are not set aside."""
+        return torch.ones(len(self.rows), dtype=torch.bool).index_fill_(0, torch.cat(held[:2]), False).nonzero()[:, 0]
+
     def split(self, held: HeldOut) -> tuple[Rows, Rows | None, Rows | None]:
         """The rows to train on, those of `val`, and those that were set aside to stop by."""
-        kept = torch.ones(len(self.rows), dtype=torch.bool).index_fill_(0, torch.cat(held[:2]), False)
         val, stop = (self.rows.subset(positions) if len(positions) else None for positions in held[:2])
-        return self.rows.subset(kept.nonzero().flatten()), val if self.val is None else self.val, stop
+        return self.rows.subset(self.trained_on(held)), val if self.val is None else self.val, stop

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from ..data.labels import UNKNOWN
 from ..inference.tracer import Tracer
 from ..model import Model
 from ..runtime import seeded, turn
+from .guesses import leave_labels_to_the_prior
 from .holdout import TrainingData
 from .loop import Callback, Loop
 from .processes import Processes, choose_device
@@ -15,7 +17,7 @@ from .request import Request
 
 
 class Launch:
-    """A call of `fit` or `trainer`, with its arguments and every row checked. Making it changes no weight."""
+    """A call of `fit` or `trainer`, with its arguments and every row checked. Making it changes no trained weight."""
 
     def __init__(
         self,
@@ -46,6 +48,8 @@ class Launch:
         tracer.require_elbo()
         with seeded(self.seed):
             self.data = TrainingData(tracer, data, val)
+            if (told := self.data.survey.labels) is not None and (told == UNKNOWN).any() and not request.own_loop:
+                leave_labels_to_the_prior(tracer)
 
     def tracer(self) -> Tracer:
         """That of the model on the device of the run."""

@@ -10,6 +10,7 @@ import torch
 from ..data import Batch, Rows
 from ..data.survey import absences, with_rare_values
 from ..files import is_plain, pack, unpack
+from ..inference import labels
 from ..inference.tracer import Tracer
 from ..model import Model
 from ..parts import initializing, past
@@ -24,13 +25,13 @@ def draw_sample(rows: Rows) -> Batch:
 def initialize(model: Model, rows: Rows, sample: Batch, kinds: Iterable[str]) -> None:
     """Set these parts' scales and starting values from a sample of the rows, and bring the schema up to date."""
     kinds, schema = list(kinds), model.schema
-    labels, cells = absences(rows)
+    unseen, cells = absences(rows)
     if past.past_of(model.decoder).rows > 0 or "decoder" not in kinds:  # it has seen other rows too
-        labels, cells = labels & set(schema.unseen_labels), cells & set(schema.empty_cells)
+        unseen, cells = unseen & set(schema.unseen_labels), cells & set(schema.empty_cells)
     if kinds:
         set_scales(model, with_rare_values(sample, rows), kinds)
     names: Any = {"columns": rows.schema.columns, "context_columns": rows.schema.context_columns}
-    model.schema = replace(schema, **names, unseen_labels=tuple(sorted(labels)), empty_cells=tuple(sorted(cells)))
+    model.schema = replace(schema, **names, unseen_labels=tuple(sorted(unseen)), empty_cells=tuple(sorted(cells)))
 
 
 def set_scales(model: Model, sample: Batch, kinds: list[str]) -> None:
@@ -39,10 +40,14 @@ def set_scales(model: Model, sample: Batch, kinds: list[str]) -> None:
     with _visiting(model, CPU if device.type == "mps" else device):  # statistics are in float64, which MPS lacks
         anchor = first_tensor(model)
         x, y = sample.to(anchor.device)
-        y = None if y is None else model.schema.one_hot(y, anchor.dtype)
+        y = None if y is None else model.schema.one_hot(labels.drawn(model.schema, y), anchor.dtype)
         for kind in reversed(kinds):  # the prior comes last, since it may use the encoder
             # A prior that borrows a conditioned encoder needs the contexts too.
-            shown = y if kind in model.config.conditioned or kind == "prior" else None
+            shown = (
+                y[:, model.schema.seen_by(kind)]
+                if y is not None and kind in (*model.config.conditioned, "prior")
+                else None
+            )
             initializing.initialize(model.parts[kind], Batch(x, shown), anchor.dtype)
 
 
@@ -106,6 +111,7 @@ def get_record(model: Model) -> dict[str, Any]:
             for key, found in names.items()
         },
         "unseen_labels": list(schema.unseen_labels),
+        "label_shares": list(schema.label_shares),
         "empty_cells": list(schema.empty_cells),
         "parts": {kind: past.describe(part) for kind, part in model.parts.items()},
         "untrained_rows": dict(model.untrained_rows),
@@ -117,7 +123,7 @@ def set_record(model: Model, record: dict[str, Any]) -> None:
     names: Any = {
         key: record[key] and [unpack(name, {}) for name in record[key]] for key in ("columns", "context_columns")
     }
-    lacking: Any = {key: tuple(record[key]) for key in ("unseen_labels", "empty_cells")}
+    lacking: Any = {key: tuple(record[key]) for key in ("unseen_labels", "empty_cells", "label_shares")}
     model.schema = replace(model.schema, **names, **lacking)
     model.untrained_rows = dict(record["untrained_rows"])
     for kind, part in model.parts.items():

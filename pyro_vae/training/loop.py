@@ -4,12 +4,15 @@ import copy
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
 from ..data import Batch, Rows
+from ..data.labels import UNKNOWN
 from ..data.survey import seems_sorted
+from ..inference import labels
 from ..inference.estimates import active_units, check_supports
 from ..inference.tracer import Tracer
 from ..parts import initializing
@@ -17,6 +20,7 @@ from ..parts.past import past_of
 from ..progress import Bar
 from ..runtime import CPU, on_its_device, running, seeded, uninterrupted, warn
 from . import learning
+from .guesses import Guesses, labelled, shares_of
 from .history import History
 from .holdout import HeldOut, TrainingData
 from .objectives import PriorObjective, posterior_draws
@@ -54,11 +58,20 @@ class Loop:
         self.val = stop if val is None else val
         with seeded(self.seed, self.device):
             self.sample = learning.draw_sample(self.rows)
+            if self.sample.y is not None:
+                self.sample = Batch(self.sample.x, labels.drawn(self.model.schema, self.sample.y))
             self.plan = make_plan(request, tracer, self.rows, stop is not None, saved and saved["config"]["training"])
             # Real rows give each `pyro.param` its first value, and show a posterior outside the prior's support.
             with running(self.model):
                 some = self.sample.pick(slice(min(tracer.capacity, self.plan.batch_size)))
                 check_supports(tracer, tracer.run(some.to(self.device)))
+        self.told = None if data.survey.labels is None else data.survey.labels[data.trained_on(self.held)]
+        self.guesses = None
+        if self.told is not None and (self.told == UNKNOWN).any():
+            if request.own_loop:
+                raise ValueError("y is missing for some rows, and a trainer needs every label: only fit infers them")
+            self.guesses = Guesses(tracer, self.rows, self.told, self.plan.epochs, saved and saved["guesses"])
+        self.settled = self.guesses.settled if self.guesses else 0  #: no epoch up to this one can be the best
         self.watched = stop if stop is not None else val if self.plan.patience else None
         self.trainer = Trainer(tracer, self.plan, request, processes)
         self.record: Callable[[], None] = lambda: None  #: keeps an epoch that has ended, and is not interrupted
@@ -81,10 +94,18 @@ class Loop:
                     "so the model will be worse than it could be: shuffle the data at its source"
                 )
             learning.initialize(model, self.rows, self.sample, due)
+        if self.told is not None and not self.guesses:
+            self._note_shares(self.told)
         held = len(self.data.rows) - len(self.rows)
         model.untrained_rows[identity] = min(held, model.untrained_rows.get(identity, held))
         self.processes.follow(model.state_dict().values())
         return self
+
+    def _note_shares(self, told: torch.Tensor) -> None:
+        """A label that these rows lack keeps the share that it had."""
+        schema, shares = self.model.schema, shares_of(told, self.model.classes)
+        shares = torch.where(shares > 0, shares, schema.shares())
+        self.model.schema = replace(schema, label_shares=tuple((shares / shares.sum()).tolist()))
 
     def get_state(self) -> dict[str, Any]:
         """All that the run needs to go on, apart from its plan."""
@@ -98,6 +119,7 @@ class Loop:
             "optimizer": self.trainer.optim.get_state(),
             "streak": float(self.trainer.streak),
             "best": self.best,
+            "guesses": self.guesses and self.guesses.get_state(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -115,7 +137,7 @@ class Loop:
         self.rows.skip(len(self.history))
 
     def is_over(self) -> bool:
-        since = max(self.best["epoch"] if self.best else 0, math.ceil(self.plan.warmup))
+        since = max(self.best["epoch"] if self.best else 0, math.ceil(self.plan.warmup), self.settled)
         out_of_patience = self.plan.patience is not None and len(self.history) - since >= self.plan.patience
         return len(self.history) >= self.plan.epochs or out_of_patience
 
@@ -126,6 +148,7 @@ class Loop:
         sources = [self.rows]
         if isinstance(self.trainer.objective, PriorObjective):
             with seeded(self.seed, self.device):
+                self._guess(self.settled)
                 sources = posterior_draws(self.tracer, self.rows, plan.epochs)
         for rows in sources if self.val is None else [*sources, self.val]:
             rows.hold(self.device)
@@ -135,6 +158,8 @@ class Loop:
                 if plan.compiled and not self.is_over():
                     bar.announce("compiling the step, which may take a minute the first time")
                 while not self.is_over():
+                    if sources[0] is self.rows:
+                        self._guess(len(history))
                     self._train(sources[len(history) % len(sources)], bar)
                     self._close_epoch(began)
                     if callbacks:  # they may read the files
@@ -150,6 +175,11 @@ class Loop:
             if self.best is not None:
                 self.model.load_state_dict(self.best["weights"])
                 history.best_epoch = self.best["epoch"]
+
+    def _guess(self, epoch: int) -> None:
+        if self.guesses:
+            with seeded(self.seed + epoch, self.device):
+                self.guesses.draw(epoch)
 
     def _train(self, rows: Rows, bar: Bar) -> None:
         """Take the steps of one epoch."""
@@ -192,7 +222,7 @@ class Loop:
             self.history.append(loss, reported, kl, time.perf_counter() - began, int(totals["skipped"]))
             for name in self.trainer.losses:
                 self.history.add_loss(name, _mean(totals[name], totals["rows"]))
-            if watched < (self.best["loss"] if self.best else math.inf):
+            if len(self.history) > self.settled and watched < (self.best["loss"] if self.best else math.inf):
                 self.best = {
                     "epoch": len(self.history),
                     "loss": watched,
@@ -209,6 +239,8 @@ class Loop:
         mine = torch.arange(len(rows))[self.processes.share]
 
         def loss_of(batch: Batch) -> torch.Tensor:
+            with running(self.model):
+                batch = labelled(self.tracer, batch)
             return torch.tensor(self.trainer.evaluate_loss(batch, elbo_draws=draws), dtype=torch.float64, device=CPU)
 
         with seeded(self.seed + self.processes.rank, self.device):

@@ -66,7 +66,9 @@ def encoder_loss(tracer: Tracer, batch: Batch) -> Tensor:
     """One number for each row."""
     model, dtype = tracer.model, first_tensor(tracer.model).dtype
     x, y, _ = model.prepare(arguments(model, batch)[0], batch.y)
-    given = [x, y] if y is not None and "encoder" in model.config.conditioned else [x]
+    given = (
+        [x, y[..., model.schema.seen_by("encoder")]] if y is not None and "encoder" in model.config.conditioned else [x]
+    )
     found = model.encoder.loss(*(contract.cast(model.encoder, value, dtype) for value in given))  # type: ignore[operator, arg-type]
     return contract.one_for_each("encoder", found, batch.x.shape[:1])
 

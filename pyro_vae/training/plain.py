@@ -41,7 +41,7 @@ def _checked(tracer: Tracer, x: Any, y: Any) -> Batch:
     schema = replace(tracer.model.schema, support=tracer.support())
     x = schema.rows(x) if isinstance(x, Tensor) else schema.to_tensor(x)
     x = x if x.dtype == torch.float64 else x.float()
-    batch = Batch(x, schema.read_y(y, len(x), check=False) if schema.y_width else None)
+    batch = Batch(x, schema.read_y(y, len(x)) if schema.y_width else None)
     try:
         schema.check(batch)
     except ValueError as error:
@@ -62,7 +62,7 @@ def _note_training(model: Model, batch: Batch) -> None:
         past.past_of(part).rows = max(past.past_of(part).rows, past.TRIAL + 1)
     schema = model.schema
     if schema.unseen_labels or schema.empty_cells:
-        labels = set() if batch.y is None else set(batch.y.flatten().tolist())
+        labels = set() if batch.y is None else set(schema.labels(batch.y).flatten().tolist())
         empty = batch.x.isnan().flatten(1).all(0).tolist()
         model.schema = replace(
             schema,

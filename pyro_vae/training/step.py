@@ -159,7 +159,10 @@ class Trainer(SVI):
 
     def _checked(self, x: Any, y: Any) -> Batch:
         rows = self.tracer.open(x if y is None else (x, y))
-        return rows.head(len(rows))
+        batch = rows.head(len(rows))
+        if batch.y is not None:
+            rows.schema.check_conditions(batch.y)
+        return batch
 
     def _trainable(self) -> list[nn.Parameter]:
         return [

@@ -64,12 +64,12 @@ class Table(NetworkPart):
 
     def training_defaults(self, rows: int) -> dict[str, Any]:
         """A short run at a high rate, which pays off only at its end. The fewer the steps, the more each decays."""
-        batch_size = 64 if rows < 4000 else 128 if rows < 20_000 else 256
+        batch_size = min(64, max(8, rows // 4)) if rows < 4000 else 128 if rows < 20_000 else 256
         steps = min(max(round(0.55 * rows), 180), 6000)
         # The held-out loss often favours an epoch whose weights the high rate still shakes, and whose samples are far
-        # worse. So only a table that the run's many epochs could memorise is watched.
-        patience = 1000 if rows < 300 else None
-        levels = self.predictor.columns.levels  # categories are far more easily learned by heart than numbers
+        # worse. So only a handful of rows, which the run's many epochs could memorise, are watched.
+        patience = 1000 if rows < 32 else None
+        levels = self.predictor.columns.levels
         decay = min(1.5, (750 + 1500 * sum(map(bool, levels)) / len(levels)) / steps)
         return {"steps": steps, "batch_size": batch_size, "lr": 0.01, "weight_decay": decay, "patience": patience}
 
