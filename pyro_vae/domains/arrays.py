@@ -40,6 +40,8 @@ def for_columns(rows: Rows) -> dict[str, Any]:
     categories = rows.schema.domain.offers().get("categories", ())
     share = sum(map(bool, categories)) / columns  # categories are far more easily learned by heart than numbers
     options: dict[str, Any] = {"components": 12, "dropout": round(0.1 + 0.1 * (len(rows) < 4000) + 0.3 * share, 2)}
+    if len(rows) >= 10_000:  # the chain is then so exact that the prior's errors show in the samples
+        options["pull"] = 0.05
     if len(rows) < 1000:
         options = {"width": 32, "blocks": 1, "dropout": 0.15}
     latent = min(columns, 8) if columns <= 64 else 32

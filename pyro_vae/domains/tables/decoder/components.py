@@ -13,7 +13,6 @@ from .measuring import SPIKES
 
 ROWS = 4096  #: how many are measured
 REACH = 2.5  #: in standard deviations
-WEIGHT = 0.3  #: of a latent's squared error. It then holds log(1 + 2 × this) / 2 nats
 
 
 class Components(nn.Module):
@@ -22,8 +21,9 @@ class Components(nn.Module):
     centre: Tensor
     axes: Tensor
 
-    def __init__(self, columns: int, latent: int):
+    def __init__(self, columns: int, latent: int, pull: float):
         super().__init__()
+        self.pull = pull
         reserve(columns * SPIKES * latent)
         self.register_buffer("centre", torch.zeros(columns, SPIKES))
         self.register_buffer("axes", torch.zeros(columns * SPIKES, latent))
@@ -45,7 +45,7 @@ class Components(nn.Module):
         """For each row."""
         found = ((_features(table, cells) - self.centre) * cells.present[..., None]).flatten(-2) @ self.axes
         found = bound(found, REACH)  # a prior would miss a rare kind of row that lay far out, and seldom draw it
-        return WEIGHT * ((z - found) * self.axes.any(0)).square().sum(-1)
+        return self.pull * ((z - found) * self.axes.any(0)).square().sum(-1)
 
 
 def _features(table: Columns, cells: Cells) -> Tensor:

@@ -31,6 +31,7 @@ class Table(NetworkPart):
         chained: If false, the columns are independent given z.
         z_gain: How many times more z learns from the training rows whose columns see nothing else. More makes `embed`
             hold more, and costs the samples a little.
+        pull: The weight of each latent's squared distance from a principal component of the row, to the same end.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Table(NetworkPart):
         dropout: float = 0.1,
         chained: bool = True,
         z_gain: float = 2.5,
+        pull: float = 0.3,
         findings: Findings = Findings(),  # noqa: B008
     ):
         if len(shape) != 1:
@@ -55,7 +57,7 @@ class Table(NetworkPart):
         levels = tuple(categories) or (0,) * shape[0]
         dropout, z_gain = number("dropout", dropout, zero=True), number("z_gain", z_gain)
         self.predictor = Predictor(levels, width, *sizes, dropout, bool(chained), z_gain, findings)
-        self.components = Components(shape[0], latent) if chained else None
+        self.components = Components(shape[0], latent, number("pull", pull, zero=True)) if chained else None
 
     @staticmethod
     def defaults(shape: Shape) -> dict[str, Any]:
@@ -64,8 +66,8 @@ class Table(NetworkPart):
 
     def training_defaults(self, rows: int) -> dict[str, Any]:
         """A short run at a high rate, which pays off only at its end. The fewer the steps, the more each decays."""
-        batch_size = min(64, max(8, rows // 4)) if rows < 4000 else 128 if rows < 20_000 else 256
-        steps = min(max(round(0.55 * rows), 180), 6000)
+        batch_size = min(64, max(8, rows // 4)) if rows < 4000 else 128 if rows < 10_000 else 256
+        steps = min(max(round(0.55 * rows * min(1, 128 / batch_size)), 180), 6000)
         # The held-out loss often favours an epoch whose weights the high rate still shakes, and whose samples are far
         # worse. So only a handful of rows, which the run's many epochs could memorise, are watched.
         patience = 1000 if rows < 32 else None
