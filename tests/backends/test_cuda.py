@@ -344,3 +344,16 @@ def test_a_model_saved_on_a_gpu_loads_without_one(tmp_path):
     path = tiny().cuda().save(tmp_path / "model")
     done = python("-c", f"from helpers import *; print(tuple(VAE.load({str(path)!r}).generate(2).shape))")
     assert "(2, 6)" in done.stdout
+
+
+def test_unknown_labels_and_a_new_batch(replays):
+    adata = cells(400)
+    adata.obs["told"] = adata.obs.kind.where(adata.obs.index.astype(int) % 10 == 0)
+    vae = VAE.from_data(adata, batch="batch", label="told")
+    fit(vae, adata, epochs=45, val=0.1)
+    query = cells(100, seed=1)
+    query.obs["batch"] = "other"
+    mapped = vae.extend(query, progress=False, epochs=40)
+    assert replays and next(mapped.parameters()).is_cuda and mapped.embed(adata).equal(vae.embed(adata))
+    assert (mapped.predict(query) == query.obs.kind).mean() > 0.9 and mapped.log_prob(query, 3).isfinite().all()
+    assert mapped.reconstruct(query, y="stim").isfinite().all() and len(mapped.sample(3, "other")) == 3
