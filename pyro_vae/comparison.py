@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from . import plot
 from .choosing import choose
+from .data.labels import UNKNOWN
 from .data.survey import survey
 from .files import PathLike
 from .inference.report import Report
@@ -198,7 +199,10 @@ def _prepare(name: str, variant: Variant, shared: dict[str, Any], train: Any, te
         with seeded(0):
             tracer = Tracer(make())
             tracer.require_elbo()
-            rows = tracer.open(test, schema=tracer.open(train).check().schema)
+            training = tracer.open(train)
+            if (labels := survey(training).labels) is not None and (labels == UNKNOWN).all():
+                raise ValueError("the model is conditional, and y is missing: give the rows in a pair (x, y)")
+            rows = tracer.open(test, schema=training.schema)
             scored = _Scored(rows.schema.columns or [], survey(rows).identity(), rows.schema.support.is_discrete)
     except (ValueError, TypeError) as error:
         error.add_note(f"This is the variant {name!r}.")

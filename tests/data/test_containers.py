@@ -394,8 +394,8 @@ def test_labels_steer_generation():
     assert vae.generate(8, y=0).max() < 0.1 and vae.generate(8, y=1).min() > 0.9
     assert vae.sample(2, y=[1, 0]).mean(1).round().tolist() == [1, 0]
     for call, message in [
-        (lambda: vae.generate(2), "y is missing"),
-        (lambda: vae.embed(X), "y is missing"),
+        (lambda: vae.decode(torch.zeros(2, vae.latent)), "y is missing"),
+        (lambda: fit(tiny(classes=2), X), "y is missing"),
         (lambda: vae.generate(2, y=2), "from 0 to 1"),
         (lambda: vae.generate(2, y=0.5), "integer"),
         (lambda: vae.embed((X, y)), "for 50 rows"),

@@ -110,7 +110,7 @@ def test_registered_names_save_with_their_options(tmp_path, monkeypatch):
         ({"shape": (32, 32, 3)}, r"channels-last: use shape=\(3, 32, 32\)"),
         ({"latent": 0}, "latent"),
         ({"shape": (0, 3)}, "shape"),
-        ({"classes": 2, "context": 2}, "not both"),
+        ({"prior": "vamp", "classes": 2, "context": 2}, "not both"),
         ({"encoder": "full", "latent": 100_000}, "latent must be .* to 4,096"),
         ({"encoder": "full", "latent": 1000}, "to 512"),
         ({"net": ("mlp", {"hidden": (10**8,)})}, "limit is 1,000,000,000"),

@@ -148,7 +148,7 @@ def test_names_are_saved_and_numbers_are_names_too(names, tmp_path):
     [
         (lambda: tiny(classes=NAMES).generate(1, "Stim"), "'Stim', but the model's classes are"),
         (lambda: tiny(classes=[10, 20]).generate(1, 1), "holds 1, but"),
-        (lambda: tiny(classes=NAMES).embed((X[:2], pd.Series(["stim", None]))), "holds (nan|None)"),
+        (lambda: tiny(classes=NAMES).loss(X[:2], pd.Series(["stim", None])), "unknown label"),
         (lambda: tiny(classes=3).embed((X, LABELS)), r"classes=\[\.\.\.\]"),
         (lambda: tiny(classes=LABELS), "more than once"),
         (lambda: tiny(classes=["a", float("nan")]), "list of names"),
