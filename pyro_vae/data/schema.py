@@ -175,7 +175,7 @@ class Schema:
 
     def with_labels(self, y: Tensor, labels: Tensor | int) -> Tensor:
         """`y` with other labels."""
-        labels = torch.as_tensor(labels).to(y).expand(len(y))
+        labels = labels.to(y) if isinstance(labels, Tensor) else y.new_full((len(y),), labels)
         return torch.cat([labels[:, None], y[:, 1:]], 1) if self.context else labels
 
     def unlabelled(self, y: Tensor | None) -> Tensor | None:

@@ -163,7 +163,7 @@ def test_extend_adds_a_class_and_changes_no_old_one(classes, tmp_path):
     old, new = ((x[rows], labels[rows]) for rows in (y < 2, y == 2))
     vae = VAE("maf", decoder="gaussian", shape=6, latent=3, classes=classes)
     fit(vae, old, epochs=40)
-    with pytest.raises(ValueError, match="extend|from 0 to 1"):
+    with pytest.raises(ValueError, match=r"extend|from 0 to 1"):
         vae.embed(new)
     wider = VAE.load(vae.extend(new, progress=False).save(tmp_path / "model"))
     assert wider.embed(old).equal(vae.embed(old)) and wider.reconstruct(old).equal(vae.reconstruct(old))

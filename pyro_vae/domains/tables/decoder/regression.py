@@ -58,7 +58,7 @@ class Regression(nn.Module):
         """From all the `seen` cells, but a column's own."""
         if len(self.centre) > MAX_SOLVED:
             return Expected(torch.zeros_like(scores), torch.ones_like(scores))
-        scores, eye = (scores - self.centre) / self.scale * seen, torch.eye(len(self.centre)).to(scores)
+        scores, eye = (scores - self.centre) / self.scale * seen, torch.ones_like(self.centre).diag_embed()
         both = seen[..., None] & seen[..., None, :]
         precision = torch.linalg.inv_ex(torch.where(both, self.correlation, eye))[0]
         own, pulls = precision.diagonal(0, -2, -1), (precision * scores[..., None, :]).sum(-1)
