@@ -178,6 +178,11 @@ class Schema:
         labels = labels.to(y) if isinstance(labels, Tensor) else y.new_full((len(y),), labels)
         return torch.cat([labels[:, None], y[:, 1:]], 1) if self.context else labels
 
+    def fill_labels(self, y: Tensor, labels: Tensor | int) -> Tensor:
+        """`y` with these labels where its own are unknown."""
+        own = self.labels(y)
+        return self.with_labels(y, torch.where(own == UNKNOWN, labels, own))
+
     def unlabelled(self, y: Tensor | None) -> Tensor | None:
         """Which rows have an unknown label, or None if none has."""
         if y is None or not self.classes or self.is_blend(y) or not (found := self.labels(y) == UNKNOWN).any():

@@ -17,10 +17,9 @@ DRAWS = 8  #: of z, by which `probabilities` weighs the labels
 
 def drawn(schema: Schema, y: Tensor) -> Tensor:
     """`y`, with each unknown label drawn from its prior."""
-    if (unknown := schema.unlabelled(y)) is None:
+    if schema.unlabelled(y) is None:
         return y
-    draws = torch.multinomial(schema.shares(), len(y), replacement=True).to(y)
-    return schema.with_labels(y, torch.where(unknown, draws, schema.labels(y)))
+    return schema.fill_labels(y, torch.multinomial(schema.shares(), len(y), replacement=True).to(y))
 
 
 def likeliest(tracer: Tracer, batch: Batch) -> Batch:

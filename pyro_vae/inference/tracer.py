@@ -174,12 +174,9 @@ class Tracer:
     def posterior_draws(self, batch: Batch, draws: int, noise: Tensor | None = None) -> Tensor:
         """Draws from the guide, of shape `(draws, rows, the length of an embedding)`. `noise` is that of `runs`."""
         given, axis = self._spread(batch, draws)
-        shared = noise is not None and axis == draws
-        guide = (
-            _SharedNoise(self.structure.split(noise))(self.model.guide)
-            if shared and noise is not None
-            else self.model.guide
-        )
+        guide = self.model.guide
+        if noise is not None and axis == draws:
+            guide = _SharedNoise(self.structure.split(noise))(guide)
         sites = sample_sites(trace(guide, given, axis, self.structure.plates.depth))
         return self._join(sites, draws, len(batch.x), repeated=axis < draws)
 

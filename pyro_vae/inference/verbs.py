@@ -142,10 +142,9 @@ def predicted(tracer: Tracer, rows: Rows) -> Tensor:
 
 def _any_labels(model: Model, batch: Batch) -> Batch:
     """The batch with a label in place of each unknown one, for what does not depend on which."""
-    if batch.y is None or (unknown := model.schema.unlabelled(batch.y)) is None:
+    if batch.y is None or model.schema.unlabelled(batch.y) is None:
         return batch
-    known = model.schema.labels(batch.y).masked_fill(unknown, int(model.schema.shares().argmax()))
-    return Batch(batch.x, model.schema.with_labels(batch.y, known))
+    return Batch(batch.x, model.schema.fill_labels(batch.y, int(model.schema.shares().argmax())))
 
 
 def _refuse_unseen(model: Model, y: Tensor | None, verb: str) -> None:
@@ -188,8 +187,8 @@ def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) ->
 
 def _completed(model: Model, y: Tensor, own: Tensor) -> Tensor:
     """`y`, with the rows' `own` wherever it leaves something open."""
-    if (unknown := model.schema.unlabelled(y)) is not None:
-        y = model.schema.with_labels(y, torch.where(unknown, model.schema.labels(own), model.schema.labels(y)))
+    if model.schema.classes:
+        y = model.schema.fill_labels(y, model.schema.labels(own))
     return torch.where(y.isnan(), own, y)
 
 

@@ -46,6 +46,11 @@ def trained_by_pyro(part: nn.Module) -> bool:
     return (lent := past_of(part).lent) is not None and lent != _checksum(part)
 
 
+def is_untrained(part: nn.Module) -> bool:
+    """Whether neither the library nor stock Pyro has trained it."""
+    return past_of(part).rows <= 0 and not trained_by_pyro(part)
+
+
 def take_back(part: nn.Module) -> None:
     """Note that the library trains the part again."""
     past = past_of(part)

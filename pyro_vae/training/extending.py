@@ -10,7 +10,7 @@ from ..data.labels import names_in, text_of
 from ..data.opening import is_pair
 from ..inference.tracer import Tracer
 from ..model import Model
-from ..parts.past import past_of, trained_by_pyro
+from ..parts.past import is_untrained
 from ..runtime import first_tensor
 
 STEPS, BATCH_SIZE, RATE = 300, 64, 0.05
@@ -19,7 +19,7 @@ STEPS, BATCH_SIZE, RATE = 300, 64, 0.05
 @contextmanager
 def extension(model: Model, data: Any) -> Iterator[dict[str, Any]]:
     """Give the model weights for what is new in the data. Inside, only those learn. It yields arguments for `fit`."""
-    if any(past_of(part).rows <= 0 and not trained_by_pyro(part) for part in model.parts.values()):
+    if any(map(is_untrained, model.parts.values())):
         raise ValueError("extend adds to a trained model: call fit first")
     old, learning = model.schema, [weight for weight in model.parameters() if weight.requires_grad]
     x, y = data if is_pair(data) else (data, None)

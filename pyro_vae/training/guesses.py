@@ -10,7 +10,7 @@ from ..data.labels import UNKNOWN
 from ..inference import labels, verbs
 from ..inference.tracer import Tracer
 from ..parts.contract import KINDS
-from ..parts.past import past_of, trained_by_pyro
+from ..parts.past import is_untrained
 from ..registry import PRIORS, Recipe
 from ..runtime import running
 from . import learning
@@ -36,7 +36,7 @@ def leave_labels_to_the_prior(tracer: Tracer) -> None:
     model = tracer.model
     if not model.specs or model.context or model.overrides_statement() or tracer.structure.coupled:
         return
-    is_new = all(past_of(part).rows <= 0 and not trained_by_pyro(part) for part in model.parts.values())
+    is_new = all(map(is_untrained, model.parts.values()))
     is_ours = not any(isinstance(model.specs[kind], nn.Module) for kind in KINDS) and not model.config.constructor
     if is_new and is_ours and Recipe(PRIORS, model.specs["prior"], model.shape, {}).takes("context"):
         model.reassemble(model.specs | {"conditioned": ("prior",)})
