@@ -277,6 +277,7 @@ def _blank_unknown(model: Model, x: Tensor) -> Tensor:
     if not model.schema.empty_cells:
         return x
     cells = torch.tensor(model.schema.empty_cells, device=x.device)
+    x = x if x.is_floating_point() else x.float()  # codes may come as integers
     return x.flatten(1).index_fill(1, cells, math.nan).reshape(x.shape)
 
 
