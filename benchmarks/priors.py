@@ -38,7 +38,7 @@ def conditional() -> None:
     print(f"The classifier is right on {judge.score(test.x.flatten(1), test.y):.1%} of the test digits")
     asked = torch.arange(5000) % 10
     other = (test.y + 1 + torch.arange(len(test)) % 9) % 10
-    for prior in PRIORS:
+    for prior in [name for name in PRIORS if name != "recurrent"]:
         drawn, changed = [], []
         for seed in range(args.seeds):
             vae = trained(seed, train, 10, prior=prior, classes=10)

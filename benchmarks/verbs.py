@@ -36,7 +36,7 @@ def frame(count: int) -> pd.DataFrame:
 def cases() -> dict[str, tuple[VAE, object]]:
     """Each model with its rows. The slow ones get fewer."""
     digits, labels = train.x[: args.rows], train.y[: args.rows]
-    found = {prior: (VAE(prior), digits) for prior in PRIORS if prior != "pyramid"}
+    found = {prior: (VAE(prior), digits) for prior in PRIORS if prior not in ("pyramid", "recurrent")}
     found |= {f"net {net}": (VAE(net=net), digits) for net in ("mlp", "conv")}
     found |= {f"encoder {encoder}": (VAE(encoder=encoder), digits) for encoder in ("full", "iaf")}
     found["maf given a label"] = VAE("maf", classes=10, conditioned=("prior", "encoder")), (digits, labels)
@@ -97,7 +97,11 @@ def steps() -> None:
         return 1000 * (times[-1] - times[0]) / 150
 
     # vamp with iaf is left out: it inverts the flow for each pair of a row and a pseudo-input, which is far slower.
-    pairs = [*((prior, "diagonal") for prior in PRIORS if prior != "pyramid"), ("maf", "full"), ("maf", "iaf")]
+    pairs = [
+        *((prior, "diagonal") for prior in PRIORS if prior not in ("pyramid", "recurrent")),
+        ("maf", "full"),
+        ("maf", "iaf"),
+    ]
     results = {pair: step(*pair) for pair in pairs}
     print("\n| prior | encoder | ms a step | times maf with diagonal |\n|---|---|---|---|")
     for (prior, encoder), ms in results.items():

@@ -22,7 +22,8 @@ def choose(data: Any, domain: str | None, hints: dict[str, Any], given: dict[str
     rows = open_rows(x, Schema.checked(shape, 0, 0, True, layout))
     if rows.index is None:  # a stream must be read to be counted
         rows.check()
-    chosen = {"shape": rows.schema.shape, "layout": layout} | _call(layout.defaults, rows, arguments=given, y=y)
+    offers: Any = {"arguments": given, "named": domain is not None, "y": y}
+    chosen = {"shape": rows.schema.shape, "layout": layout} | _call(layout.defaults, rows, **offers)
     if any(isinstance(given.get(kind), nn.Module) for kind in KINDS):  # a module has its own number of latents
         chosen.pop("latent", None)
     for key in (*KINDS, "net"):

@@ -10,6 +10,7 @@ from typing import Any
 
 MAX_LATENT = 4096
 MAX_GRID = 2**16
+MAX_STEPS = 2**16  #: in a row, where rows may differ in length
 MAX_WEIGHTS = 10**9
 MAX_LAYERS = 10_000
 

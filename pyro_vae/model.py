@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
 from .data import Domain, Schema
 from .data.labels import Name
+from .data.ragged import before_the_end
 from .data.schema import move
 from .distributions import flattened, to_pyro
 from .distributions.adapter import Adapter
+from .distributions.steps import over_steps
 from .files import is_plain
 from .limits import allowance
-from .parts import building, contract, past, python_state
+from .parts import building, contract, past, python_state, steps
 from .parts.config import Config, describe_call
-from .parts.sites import OwnSites, SiteParameters
+from .parts.sites import OwnSites, SiteParameters, left_out
 from .registry import Spec
-from .runtime import cpu_by_default, first_tensor, on_its_device, uses_param_store
+from .runtime import cpu_by_default, first_tensor, on_its_device, setting, uses_param_store
 
 #: The methods that state the model.
 STATEMENT = ("model", "guide", "prepare", "run_prior", "run_encoder", "run_decoder")
@@ -33,7 +35,12 @@ def _with_own_sites(method: Callable) -> Callable:
 
     @functools.wraps(method)
     def wrapper(self: Model, *arguments: Any, **options: Any) -> Any:
-        with OwnSites(self, self.site_parameters, self.schema), on_its_device(self):
+        present = self._present(arguments[0] if arguments else options.get("x"))
+        with (
+            OwnSites(self, self.site_parameters, self.schema),
+            on_its_device(self),
+            setting(steps.present_steps, present),
+        ):
             result = method(self, *arguments, **options)
         if uses_param_store.get():
             self._register_weights()
@@ -66,7 +73,7 @@ class Model(nn.Module):
         decoder: Spec = "bernoulli",
         *,
         shape: int | tuple[int, ...] = (1, 28, 28),
-        latent: int | tuple[int, ...] | None = None,
+        latent: int | tuple[int | None, ...] | None = None,
         net: Spec | None = None,
         classes: int | Sequence[Name] = 0,
         context: int = 0,
@@ -116,7 +123,12 @@ class Model(nn.Module):
 
     def run_prior(self, y: Tensor | None = None) -> Any:
         """The prior's distribution, ready for `pyro.sample`. The part gets `y` only if it is conditioned."""
-        y, dtype = self._y_for("prior", y), first_tensor(self).dtype
+        y, anchor = self._y_for("prior", y), first_tensor(self)
+        if self.config.stepwise:
+            present = steps.present_steps.get()
+            present = anchor.new_ones(self.shape[0], dtype=torch.bool) if present is None else present
+            return steps.prior_over_steps(self.prior, y, present, anchor.new_zeros(self.latent))
+        dtype = anchor.dtype
         distribution, loss = contract.call_prior(self.prior, y, dtype), contract.own_loss(self.prior, y, dtype)
         distribution = flattened(distribution, self.config.grid)
         return to_pyro(distribution) if loss is None else Adapter(distribution, loss=loss)
@@ -124,13 +136,22 @@ class Model(nn.Module):
     def run_encoder(self, x: Tensor, y: Tensor | None = None) -> Any:
         """The same for the encoder. `x` and `y` are as `prepare` gives them."""
         distribution = contract.call(self.encoder, x, self._y_for("encoder", y), first_tensor(self).dtype)
+        if self.config.stepwise:
+            distribution = over_steps(distribution, before_the_end(x.isnan()))
         return to_pyro(flattened(distribution, self.config.grid), remember=True)
 
     def run_decoder(self, z: Tensor, y: Tensor | None = None) -> Any:
         """The same for the decoder."""
-        y = self._y_for("decoder", y)
-        y = None if y is None else y.expand(*z.shape[:-1], -1)
+        count = self.shape[0] if (present := steps.present_steps.get()) is None else present.shape[1]
+        z, y = steps.for_decoder(self.decoder, z, self._y_for("decoder", y), self.config.stepwise, count)
         return to_pyro(contract.call(self.decoder, z, y, first_tensor(self).dtype))
+
+    def _present(self, x: Tensor | None) -> Tensor | None:
+        """For ragged rows: which steps of each come before its end."""
+        if x is None or not self.schema.ragged:
+            return steps.present_steps.get()
+        holes, hidden = self.schema.rows(x).isnan(), left_out.get()
+        return before_the_end(holes if hidden is None else holes | hidden)
 
     def _y_for(self, kind: str, y: Tensor | None) -> Tensor | None:
         if y is None or kind not in self.config.conditioned:
@@ -210,7 +231,7 @@ class Model(nn.Module):
             raise ValueError("an extended model keeps its conditioned prior: call with_prior first, and then extend")
         with allowance():
             module, described = building.build_prior(
-                prior, self.latent, self.config.grid, self.schema, conditioned, self.encoder
+                prior, self.latent, self.config.grid, self.schema, conditioned, self.encoder, self.config.stepwise
             )
         self.prior = module.to(first_tensor(self)).train(self.training)
         past.past_of(self.prior)  # from now on its state dict tells it

@@ -39,6 +39,10 @@ class Registry(dict[str, Factory]):
 
         return find, lambda: sorted(classes())
 
+    def source(self, spec: Any) -> Any:
+        """The factory or module that a user's choice stands for, or None for a name that is not known."""
+        return self.get(name) if isinstance(name := name_of(spec), str) else name
+
     def register[F: Factory](self, name: str) -> Callable[[F], F]:
         """Return a decorator that adds a class or function under `name`.
 
@@ -149,8 +153,10 @@ def options_of(spec: Any) -> dict[str, Any]:
 
 
 PRIORS = Registry("prior", 1, ("shape", "encoder"), ("context", "grid"))
-ENCODERS = Registry("encoder", 2, ("net", "context", "missing"), ("categories", "proportions", "grid"))
-DECODERS = Registry("decoder", 2, ("net", "context", "missing"), ("categories", "grid"))
+ENCODERS = Registry(
+    "encoder", 2, ("net", "context", "missing"), ("categories", "proportions", "grid", "reader", "stepwise")
+)
+DECODERS = Registry("decoder", 2, ("net", "context", "missing"), ("categories", "grid", "stepwise"))
 NETS = Registry("net", 2, (), ("grid",))
 
 register_prior = PRIORS.register

@@ -39,15 +39,16 @@ class VAE(Model):
     `model`, `guide` or both in a subclass: every verb follows them.
 
     Args:
-        prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp`, `flow_matching` or `pyramid`.
+        prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp`, `flow_matching`, `pyramid` or `recurrent`.
         encoder: q(z|x): `diagonal`, `full` or `iaf`.
         decoder: p(x|z): `bernoulli`, `continuous_bernoulli`, `gaussian`, `categorical`, `poisson`,
-            `negative_binomial`, `counts`, `table` or `pixels`.
+            `negative_binomial`, `counts`, `table`, `pixels`, `series` or `tokens`.
         shape: The shape of one row.
-        latent: The size of z, or `(channels, height, width)` for latents on a grid. By default that of a given
-            module, or else 32 or the size of a row if less.
-        net: The network inside built-in encoders and decoders: `resmlp`, `mlp` or `conv`. By default
-            `conv` for images of more than 2,048 cells or with a grid, and `resmlp` otherwise.
+        latent: The size of z, or `(channels, height, width)` for latents on a grid, or `(None, size)` for a z at
+            each step of a series. By default that of a given module, or else 32 or the size of a row if less.
+        net: The network inside built-in encoders and decoders: `resmlp`, `mlp`, `conv` or `steps`. By default
+            `conv` for images of more than 2,048 cells or with a grid, `steps` for rows that have those, and `resmlp`
+            otherwise.
         classes: The number of labels, or their names, for a model conditioned on a label `y`. In data, a label of
             −1, None or NaN is unknown.
         context: The width of `y`, for a model conditioned on a real vector. With `classes` too, `y` is the label,
@@ -75,10 +76,12 @@ class VAE(Model):
 
         Args:
             data: The training rows, in any container.
-            domain: Their kind, where the data does not tell: `array`, `table`, `images`, `counts` or one of yours.
+            domain: Their kind, where the data does not tell: `array`, `table`, `images`, `counts`, `series`,
+                `tokens` or one of yours.
             arguments: Any of `VAE`, which override the choice. The model takes a `y` only with `classes` or `context`.
                 Other keywords go to the domain, such as a table's `types`: for single columns, `real`, `integer`,
                 `category`, `datetime`, `id` or `ignore`. An AnnData takes `layer`, and `batch` and `label` from `obs`.
+                A long series takes `window`, the number of steps in a row.
         """
         ours = {name for base in cls.__mro__ if issubclass(base, Model) for name in signature(base).parameters}
         given = {key: value for key, value in arguments.items() if key in ours}
@@ -242,7 +245,7 @@ class VAE(Model):
         return verbs.log_prob(self, data, samples)
 
     @cpu_by_default
-    def anomaly(self, data: Any, cells: bool = False) -> Tensor:
+    def anomaly(self, data: Any, cells: bool = False) -> Any:
         """How odd each row is, or with `cells` each cell: about 0 for a usual one, and higher for an odder one.
 
         It is the same at every call, and comparable between rows whatever their holes, units or totals.
@@ -251,9 +254,12 @@ class VAE(Model):
         return self.schema.restore(scores, data, self.schema.domain.restore_cells) if cells else scores
 
     @cpu_by_default
-    def embed(self, data: Any) -> Tensor:
-        """The posterior mean of each row, moved onto its support. Several latent sites lie side by side."""
-        return verbs.embed(self, data)
+    def embed(self, data: Any, short: bool = False) -> Tensor:
+        """The posterior mean of each row, moved onto its support. Several latent sites lie side by side.
+
+        Latents for each step are stretched to the usual number of steps. With `short` they are summed up in a few.
+        """
+        return verbs.embed(self, data, short)
 
     @cpu_by_default
     def predict(self, data: Any, probabilities: bool = False) -> Any:
@@ -330,7 +336,7 @@ class VAE(Model):
             draws: Return a list of this many copies instead, whose holes are drawn from the posterior.
         """
         filled = verbs.impute(self, data, samples, draws)
-        copies = [self.schema.restore(x, data, self.schema.domain.fill) for x in filled.unbind(1)]
+        copies = [self.schema.restore(x, data, self.schema.domain.fill) for x in filled]
         return copies[0] if draws is None else copies
 
     @cpu_by_default

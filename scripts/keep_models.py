@@ -13,8 +13,8 @@ from pyro_vae import VAE, files
 
 sys.path.insert(0, "tests")
 from helpers import SMALL, fit, rows, tiny
-from kept_outputs import kept_frame, layout_outputs, outputs, subclass_outputs
-from sample_data import LABELLED, LIGHT, TwoLevelVAE, cells, photos
+from kept_outputs import kept_frame, layout_outputs, outputs, steps_outputs, subclass_outputs
+from sample_data import LABELLED, LIGHT, STEPS, TwoLevelVAE, cells, photos
 
 MODELS = [
     ("normal", "diagonal", "bernoulli", "mlp", {"shape": (1, 3, 3)}),
@@ -84,3 +84,13 @@ if not path.exists():
     fit(vae, LABELLED, epochs=20, lr=0.01)
     vae.save(path)
     path.with_suffix(".json").write_text(json.dumps(subclass_outputs(vae).tolist()) + "\n")
+
+
+for name, (data, arguments) in STEPS.items():
+    path = Path(f"tests/saved/format-{files.FORMAT}/steps/{name}.safetensors")
+    if not path.exists():
+        torch.manual_seed(0)
+        vae = VAE.from_data(data, **arguments)
+        fit(vae, data, epochs=20)
+        vae.save(path)
+        path.with_suffix(".json").write_text(json.dumps(steps_outputs(vae, data).tolist()) + "\n")

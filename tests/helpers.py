@@ -12,14 +12,19 @@ from torch import nn
 from torch.distributions import Bernoulli, Independent, Normal, StudentT, kl_divergence
 from torch.testing import assert_close
 
-from pyro_vae import VAE
+from pyro_vae import VAE, registry
 from pyro_vae.backends.cuda import Recording
 from pyro_vae.backends.replay import Replay
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
+from pyro_vae.registry import ENCODERS
 from pyro_vae.training import Request, plan
 
 ROOT = Path(__file__).parents[1]
+#: The built-in parts that take rows of one shape. Those for rows with steps have their tests in `domains/`.
+PRIORS, DECODERS, NETS = (
+    [name for name in names if name not in ("recurrent", "series", "tokens", "steps")]
+    for names in (registry.PRIORS, registry.DECODERS, registry.NETS)
+)
 SMALL = {
     "maf": {"transforms": 2, "hidden_features": (8,)},
     "nsf": {"hidden_features": (8,)},

@@ -3,6 +3,8 @@
 import torch
 from sample_data import LABELLED, every_kind, people
 
+from pyro_vae.data import Batch
+
 
 def outputs(vae, x, y, z):
     """What a model must give for good. None of it needs a random draw."""
@@ -55,3 +57,20 @@ def run_outputs(vae, data):
 def subclass_outputs(vae):
     z = vae.embed((LABELLED[0][:3], LABELLED[1][:3]))
     return torch.cat([z, vae.decode(z, 1), vae.run_prior(torch.eye(3)).log_prob(z[:, 2:]).detach()[:, None]], 1)
+
+
+def steps_outputs(vae, data):
+    rows = data[:3]
+    x, z = vae.schema.to_tensor(rows), vae.embed(rows)
+    with torch.no_grad():
+        posterior = vae.eval().run_encoder(vae.schema.usual(Batch(x)).x)
+        prior = vae.run_prior().log_prob(posterior.mean)
+    decoded = vae.schema.to_tensor(vae.decode(z)).nan_to_num(-1)
+    return torch.cat(
+        [
+            z.flatten(),
+            prior,
+            decoded.flatten() / 1000,
+            vae.schema.to_tensor(vae.reconstruct(rows))[:, 0].flatten() / 1000,
+        ]
+    )

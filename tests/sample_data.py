@@ -85,3 +85,35 @@ TwoLevelVAE = runpy.run_path(str(ROOT / "examples" / "hierarchy.py"))["TwoLevelV
 
 
 LABELLED = (rows(), torch.arange(40) % 2)
+
+
+def waves(count=40, seed=0):
+    """Series of 8 to 19 steps, with a real channel in large units, a flag and a count."""
+    rng, rows = np.random.default_rng(seed), []
+    for steps in rng.integers(8, 20, count):
+        wave = np.sin(np.arange(steps) / 2 + rng.uniform(0, 7))
+        real = 5000 + 1000 * wave + 50 * rng.normal(size=steps)
+        rows.append(np.stack([real, wave > 0, rng.poisson(np.exp(1 + wave))], 1))
+    return rows
+
+
+def spellings(count=40, seed=0):
+    rng = np.random.default_rng(seed)
+    return ["".join(rng.choice(["ba", "né", "k"], rng.integers(1, 5))) for _ in range(count)]
+
+
+#: For rows with steps: the data, and small parts.
+STEPS = {
+    "series": (
+        waves(),
+        {
+            "prior": ("recurrent", {"width": 8, "transforms": 1, "lags": 3}),
+            "decoder": ("series", {"width": 8}),
+            "net": ("steps", {"width": 8}),
+        },
+    ),
+    "tokens": (
+        spellings(),
+        {"prior": "normal", "decoder": ("tokens", {"width": 8}), "net": ("steps", {"width": 8}), "latent": 2},
+    ),
+}

@@ -6,12 +6,10 @@ import pickle
 import pyro
 import pytest
 import torch
-from helpers import Student, repeatably, rows, same_weights, shake, tiny
+from helpers import DECODERS, PRIORS, Student, repeatably, rows, same_weights, shake, tiny
 from pyro import infer, poutine
 from pyro.infer.autoguide import AutoNormal
 from torch.testing import assert_close
-
-from pyro_vae.registry import DECODERS, PRIORS
 
 
 def stock_steps(vae, x, elbo=None, count=40):

@@ -3,6 +3,7 @@
 from .containers import Named
 from .domain import Display, Domain, register_domain
 from .opening import open_rows
+from .ragged import Ragged
 from .rows import Arrays, Indexed, Rows, Selection
 from .schema import Batch, Schema
 
@@ -13,6 +14,7 @@ __all__ = [
     "Domain",
     "Indexed",
     "Named",
+    "Ragged",
     "Rows",
     "Schema",
     "Selection",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .domain import unwrapped
+from .ragged import Ragged
 
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16, torch.float32)
 
@@ -35,6 +36,8 @@ def as_array(data: Any, columns: list[Hashable] | None = None, *, spare: bool = 
 
     Data with names is put in the order of `columns`. With `spare` it may have others too.
     """
+    if isinstance(data, Ragged):
+        return data
     data = unwrapped(data)
     if isinstance(data, Named):
         data = data.array(columns, spare or data.spare)
@@ -65,6 +68,8 @@ def as_numpy(values: Any) -> np.ndarray:
 
 def take(array: Any, index: Tensor | None = None) -> Tensor:
     """Some or all rows as a new dense tensor: float32 if that holds the dtype exactly, else float64."""
+    if isinstance(array, Ragged):
+        return array.padded(index)
     if isinstance(array, Tensor):
         rows = array.clone() if index is None else array.index_select(0, index.to(array.device))
         return rows.to_dense().to(torch.float32 if rows.dtype in _NARROW or rows.is_mps else torch.float64)

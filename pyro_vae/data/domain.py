@@ -17,6 +17,7 @@ class Display(NamedTuple):
     levels: tuple[str, ...] = ()  #: for a code, the name of each value
     is_time: bool = False  #: it is a date and time, in seconds from 1970
     suffix: str = ""
+    name: str | None = None  #: where the domain has no `names`
 
 
 class Domain:
@@ -29,10 +30,13 @@ class Domain:
         name: What `register_domain` called it.
         array_like: By default `read` gets a dict or list whole. With this, the library looks inside first, as it does
             for arrays: for the rows under a key such as `"image"`, or for one row in each item.
+        ragged: Rows may differ in their first axis, which counts steps. `read` may then give a `Ragged`, and
+            `restore` gets a list of rows, each perhaps longer than it was.
     """
 
     name: ClassVar[str]
     array_like: ClassVar[bool] = False
+    ragged: ClassVar[bool] = False
 
     @classmethod
     def detect(cls, data: Any, **hints: Any) -> Self | None:
@@ -46,8 +50,8 @@ class Domain:
     def defaults(self, rows: Any) -> dict[str, Any]:
         """The arguments of `VAE` that suit the data, other than `shape`. The caller's override them.
 
-        `len(rows)` counts the rows, and `rows.sample(n).x` gives some as a tensor. It may name `arguments` too, and
-        `y`, the second of a pair.
+        `len(rows)` counts the rows, and `rows.sample(n).x` gives some as a tensor. It may name `arguments` and
+        `named` too, and `y`, the second of a pair.
         """
         raise NotImplementedError
 
@@ -115,6 +119,14 @@ class Domain:
         """A mask of the rows of a batch that `fit` is to use, or always None for all."""
         return None
 
+    def for_training(self, rows: Any) -> Any:
+        """What `fit` trains on, given the rows that it has not set aside."""
+        return rows
+
+    def impute(self, vae: Any, data: Any, samples: int, draws: int | None) -> list[Any] | None:
+        """For each copy, the model's rows with their holes filled, or None to have draws of z weighed as usual."""
+        return None
+
     def read_given(self, position: int, values: list[Any]) -> np.ndarray:
         """The values that `sample(given=...)` asks of one cell, as the model's numbers."""
         return np.asarray(values, np.float64)
@@ -141,8 +153,12 @@ class Domain:
         """The rows as images for sheets, with any channels first, or None to have them drawn as charts."""
         return x if x.ndim in (3, 4) else None
 
+    def draw(self, axes: Any, x: Tensor, beside: Tensor | None) -> None:
+        """For a ragged domain: draw one row on matplotlib's axes, perhaps beside its reconstruction."""
+        axes.plot(x.reshape(len(x), -1).numpy())
+
     def display(self, position: int) -> Display:
-        """How to write the cell at this position of a flattened row."""
+        """How to write the cell at this position of a flattened row or, if it is ragged, of a step."""
         return Display()
 
 

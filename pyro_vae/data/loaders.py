@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..runtime import CPU, seeded
 from .containers import as_numpy, take
 from .domain import unwrapped
-from .items import as_pair, collate
+from .items import as_given, as_pair, collate
 from .rows import Indexed, Rows
 from .schema import Batch, Schema
 
@@ -148,6 +148,18 @@ class Stream(Rows):
     def _labels(self) -> Any:
         found = None if self.is_loader else _second(map(self.schema.split, self.source))
         return None if found is None or self.index is None else found[self.index.numpy()]
+
+
+def listed(data: Any) -> Any:
+    """A dataset's or a loader's items as a list of rows and one of labels, or None. Other data is left as it is."""
+    if not isinstance(data, (torch_data.Dataset, DataLoader)):
+        return data
+    dataset: Any = data.dataset if isinstance(data, DataLoader) else data
+    if not isinstance(dataset, IterableDataset):
+        positions = _sampled(data).tolist() if isinstance(data, DataLoader) else range(len(dataset))
+        dataset = map(dataset.__getitem__, positions)
+    pairs = [as_given(item[0] if isinstance(item, tuple) and len(item) == 1 else item) for item in dataset]
+    return [x for x, _ in pairs], [y for _, y in pairs] if any(y is not None for _, y in pairs) else None
 
 
 def _unpack(rows: Rows, collated: Any) -> Batch:

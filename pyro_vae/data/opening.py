@@ -12,13 +12,16 @@ from ..runtime import CPU, seeded
 from .containers import as_array, take
 from .domain import Domain, unwrapped
 from .items import as_given, as_pair, collate, holds_items, is_item, mixed_shapes, refuse_unused_values
-from .loaders import Items, Stream
-from .rows import Arrays, Rows
+from .loaders import Items, Stream, listed
+from .ragged import Ragged
+from .rows import Arrays, RaggedRows, Rows
 from .schema import Batch, Schema
 
 
 def open_rows(data: Any, schema: Schema) -> Rows:
     """The rows of any container."""
+    if schema.ragged:
+        return RaggedRows(schema, *as_given(listed(data)), ready=isinstance(data, Batch))
     if isinstance(data, DataLoader):
         if isinstance(data.dataset, IterableDataset) or data.batch_sampler is None:
             return Stream(schema, data)
@@ -71,6 +74,9 @@ def open_rows(data: Any, schema: Schema) -> Rows:
 
 def row_shape(data: Any, layout: Domain | None = None) -> tuple[int, ...]:
     """The shape of one row as it is held, or as a layout reads it. The data has several, and no `y` beside it."""
+    if layout is not None and layout.ragged:
+        rows = layout.read(listed(data)[0] if isinstance(data, (DataLoader, Dataset)) else data)
+        return (max(1, int(rows.lengths.median())), *rows.shape[2:]) if isinstance(rows, Ragged) else rows.shape[1:]
     array_like, read = layout is None or layout.array_like, as_array if layout is None else layout.read
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
     if isinstance(data, (DataLoader, Dataset)) or (array_like and holds_items(data)):
@@ -98,7 +104,12 @@ def is_pair(data: Any) -> bool:
 def looks_like_y(val: Any, rows: Rows) -> bool:
     """Whether what was passed as `val` is the labels of `rows`, as in scikit-learn's `fit(X, y)`."""
     shape = () if isinstance(val, (tuple, Dataset, DataLoader)) else _shape(val)
-    if not isinstance(rows, Arrays) or shape not in ((len(rows),), (len(rows), 1)) or len(rows) == 1:
+    if (
+        not isinstance(rows, Arrays)
+        or rows.schema.ragged
+        or shape not in ((len(rows),), (len(rows), 1))
+        or len(rows) == 1
+    ):
         return False
     if isinstance(val, list) and _shape(val[0]):
         return False

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..progress import Bar
 from .containers import as_array, as_numpy, column_names, take
+from .ragged import Ragged
 from .schema import Batch, Schema
 
 BLOCK = 2**22  #: how many cells are read at once where the caller has no batch size of its own
@@ -218,6 +219,41 @@ class Arrays(Indexed):
             self.x, self.y = Batch(x, y).to(device)
             self.assumed = None if self.assumed is None else self.assumed[self.index].to(device)
             self.index = torch.arange(len(self), device=device)
+
+
+class RaggedRows(Arrays):
+    """Rows of unequal length. A batch's size counts rows of the usual length, so one of long rows has fewer."""
+
+    POOL = 32  #: training sorts the rows of so many batches by their length
+
+    def __init__(self, schema: Schema, x: Any, y: Any = None, *, ready: bool = False):
+        super().__init__(schema, x, y, ready=ready)
+        if not isinstance(self.x, Ragged):
+            self.x = Ragged.of(schema.rows(take(self.x)))
+
+    def _groups(self, index: Tensor, size: int) -> list[Tensor]:
+        return list(self.x.groups(index, size, 2 * size * self.schema.shape[0]))
+
+    def read(self, size: int) -> Iterator[Batch]:
+        return self.fetch(self._groups(self.index, size))
+
+    def order(self, size: int, seed: int) -> list[Tensor]:
+        pools = (pool[self.x.lengths[pool].argsort(stable=True)] for pool in super().order(size * self.POOL, seed))
+        batches = [index for pool in pools for index in self._groups(pool, size)]
+        return [batches[k] for k in torch.randperm(len(batches), generator=torch.Generator().manual_seed(seed))]
+
+    def steps(self, size: int) -> int:
+        return len(self.order(size, 0))
+
+    def sample(self, count: int) -> Batch:
+        chosen = self.subset(torch.randperm(len(self))[:count])
+        return Batch.join([self.schema.usual(batch) for batch in chosen.read(self.block)])
+
+    def head(self, count: int) -> Batch:
+        return Batch.join(list(self.subset(torch.arange(min(count, len(self)))).batches(count)))
+
+    def hold(self, device: torch.device) -> None:
+        pass
 
 
 def _refuse_signs(y: Any, schema: Schema) -> None:

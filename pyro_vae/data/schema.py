@@ -18,6 +18,7 @@ from .containers import Named, as_array, in_order_of, take
 from .domain import Domain, as_layout, unwrapped
 from .items import as_given, as_pair
 from .labels import UNKNOWN, Name, class_names, positions
+from .ragged import resized
 
 
 class _NoLayout(Domain):
@@ -53,7 +54,8 @@ class Batch(NamedTuple):
     @staticmethod
     def join(batches: list[Batch]) -> Batch:
         ys = [batch.y for batch in batches if batch.y is not None]
-        return Batch(torch.cat([batch.x for batch in batches]), torch.cat(ys) if ys else None)
+        steps = max(batch.x.shape[1] for batch in batches)  # only ragged rows differ in it
+        return Batch(torch.cat([resized(batch.x, steps) for batch in batches]), torch.cat(ys) if ys else None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +63,7 @@ class Schema:
     """What a model takes its data to mean, as `vae.schema`.
 
     Attributes:
-        shape: The shape of one row.
+        shape: The shape of one row or, where rows may differ in length, of a usual one.
         classes: The number of labels that `y` can be, or 0.
         context: The width of a real vector `y`, or 0. With classes too, `y` is the label and then that vector.
         missing: Whether NaN cells are left out of the likelihood.
@@ -115,8 +117,17 @@ class Schema:
         return as_pair if self.domain.array_like else as_given
 
     @property
+    def ragged(self) -> bool:
+        """Whether rows may differ in their first axis."""
+        return self.domain.ragged
+
+    def usual(self, batch: Batch) -> Batch:
+        """The batch in the model's own shape, for what needs only a sample of the data."""
+        return Batch(resized(batch.x, self.shape[0]), batch.y)
+
+    @property
     def has_pictures(self) -> bool:
-        return self.domain.pictures(torch.zeros(1, *self.shape)) is not None
+        return not self.ragged and self.domain.pictures(torch.zeros(1, *self.shape)) is not None
 
     def x_array(self, x: Any) -> Any:
         """A user's rows, in any container, as an array. The domain's `convert` makes rows from that fit the model."""
@@ -127,11 +138,12 @@ class Schema:
         """A user's rows as `model`, `guide` and `loss` take them."""
         return self.rows(self.domain.convert(take(self.x_array(x))))
 
-    def restore(self, x: Tensor, like: Any = None, how: Callable[[Tensor, Any], Any] | None = None) -> Any:
+    def restore(self, x: Any, like: Any = None, how: Callable[[Any, Any], Any] | None = None) -> Any:
         """The inverse of `to_tensor`, by the domain's `restore` or another such method. `like` may be a pair."""
         like = None if isinstance(like, Batch) else like[0] if isinstance(like, tuple) else like
         if self.layout is None and self.columns and isinstance(named := unwrapped(like), Named) and named.spare:
             return in_order_of(like, x, self.columns)
+        x = list(x) if self.ragged else x
         return (how or self.domain.restore)(x, like)
 
     def partial_rows(self, given: Mapping[Hashable, Any], count: int) -> tuple[Tensor, Tensor]:
@@ -201,6 +213,8 @@ class Schema:
 
     def fits(self, row: tuple[int, ...]) -> bool:
         """Whether a row of this shape can be reshaped to the model's with no cell out of place."""
+        if self.ragged:
+            return len(row) == len(self.shape) and row[1:] == self.shape[1:]
         found, expected = ([size for size in shape if size != 1] for shape in (row, self.shape))
         flat = len(found) <= 1 or (len(expected) == 1 and len(found) == 2)
         return found == expected or (flat and math.prod(row) == math.prod(self.shape))
@@ -212,7 +226,7 @@ class Schema:
     def rows(self, x: Tensor) -> Tensor:
         """`x` with each row in the model's shape."""
         row = tuple(x.shape[1:])
-        if row == self.shape:
+        if row == self.shape or (self.ragged and self.fits(row)):
             return x
         if self.fits(row):
             return x.reshape(x.shape[0], *self.shape)
@@ -323,11 +337,11 @@ class Schema:
         if x.is_meta or (x.abs().max() <= largest and self.support.check(x).all()):  # NaN fails both
             return
         valid = (x.abs() <= largest) & self.support.check(x)
-        if self.missing:
+        if self.missing or self.ragged:
             valid |= x.isnan()
         if valid.all():
             return
-        row, cell = divmod(int((~valid).flatten().byte().argmax()), math.prod(self.shape))
+        row, cell = divmod(int((~valid).flatten().byte().argmax()), x[0].numel())
         value = x[row].flatten()[cell].item()
         place = f"row {start + row}" + (f", {self.name(cell)}," if self.columns else "")
         if math.isnan(value):

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import math
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ def survey(rows: Rows) -> Survey:
             batches = rows.batches(rows.chunk)
         pieces, labels = [], []
         for batch in batches:
-            pieces.append(_hashes(batch))
+            pieces.append(_hashes(batch, rows.schema.ragged))
             if rows.schema.classes and batch.y is not None:
                 labels.append(rows.schema.labels(batch.y).long().cpu())
         hashes = np.concatenate(pieces, 1)
@@ -61,9 +61,13 @@ def survey(rows: Rows) -> Survey:
     return Survey(keys, checksum, not varies[0], torch.cat(labels) if labels else None)
 
 
-def _hashes(batch: Batch) -> np.ndarray:
+def _hashes(batch: Batch, ragged: bool = False) -> np.ndarray:
     """A number for each row's x, above one for its y. Saved runs hold checksums of these, so they must not change."""
-    return np.stack([np.zeros(len(batch.x), np.uint64) if part is None else _hash(part) for part in batch])
+    x = batch.x.float() if ragged else batch.x
+    hashes = np.stack([np.zeros(len(x), np.uint64) if part is None else _hash(part) for part in (x, batch.y)])
+    if ragged:  # so that padding adds nothing
+        hashes[0] -= _hash(torch.full_like(x[:1], math.nan))
+    return hashes
 
 
 def _hash(values: Tensor) -> np.ndarray:
@@ -78,7 +82,7 @@ def _hash(values: Tensor) -> np.ndarray:
     return torch.stack(sums).sum(0).numpy().view(np.uint64)
 
 
-@cache
+@lru_cache(8)
 def _weights(cells: int) -> Tensor:
     odd = _scramble(np.arange(2 * cells, dtype=np.uint64)) | np.uint64(1)
     return torch.from_numpy(odd.view(np.int64)).reshape(2, cells)
@@ -95,9 +99,10 @@ def _scramble(values: np.ndarray) -> np.ndarray:
 def absences(rows: Rows) -> tuple[set[int], set[int]]:
     """The labels that no row has, and the cells that are NaN in every row."""
     schema = rows.schema
-    labels, cells = set(range(schema.classes)), torch.full((math.prod(schema.shape),), schema.missing)
-    for x, y in rows.read(rows.chunk) if schema.classes or schema.missing else ():
-        cells &= x.isnan().flatten(1).all(0).cpu()
+    has_cells = schema.missing and not schema.ragged
+    labels, cells = set(range(schema.classes)), torch.full((math.prod(schema.shape),), has_cells)
+    for x, y in rows.read(rows.chunk) if schema.classes or has_cells else ():
+        cells &= has_cells and x.isnan().flatten(1).all(0).cpu()
         if labels and y is not None:
             labels -= set(schema.labels(y).long().unique().tolist())
         if not labels and not cells.any():
@@ -107,7 +112,12 @@ def absences(rows: Rows) -> tuple[set[int], set[int]]:
 
 def with_rare_values(sample: Batch, rows: Rows) -> Batch:
     """The sample of a real table, with one more row if a column that varies would seem constant or empty in it."""
-    if len(sample.x) == len(rows) or len(rows.schema.shape) > 1 or rows.schema.support.is_discrete:
+    if (
+        len(sample.x) == len(rows)
+        or len(rows.schema.shape) > 1
+        or rows.schema.ragged
+        or rows.schema.support.is_discrete
+    ):
         return sample
     usual = sample.x.nan_to_num(-math.inf).amax(0)
     unvaried = ((sample.x == usual) | sample.x.isnan()).all(0)

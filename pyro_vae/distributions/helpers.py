@@ -75,8 +75,10 @@ def point_estimate(distribution: Distribution) -> Tensor:
 
 
 def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None:
-    """The map from standard normal noise to draws, for a normal or a Zuko flow over one."""
+    """The map from standard normal noise to draws, for a normal, a Zuko flow over one, or steps of such."""
     base = unwrap(distribution)
+    if hasattr(base, "noise_maps"):
+        return base.noise_maps()[0]
     if isinstance(base, torch.distributions.Normal):
         return lambda noise: base.loc + base.scale * noise
     if isinstance(base, torch.distributions.MultivariateNormal):
@@ -89,6 +91,8 @@ def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None
 def to_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None:
     """The inverse of `from_normal`."""
     base = unwrap(distribution)
+    if hasattr(base, "noise_maps"):
+        return base.noise_maps()[1]
     if isinstance(base, torch.distributions.Normal):
         return lambda value: (value - base.loc) / base.scale
     if isinstance(base, torch.distributions.MultivariateNormal):

@@ -12,4 +12,10 @@ from . import tables
 # isort: split
 from . import counts
 
-__all__ = ["arrays", "counts", "images", "tables"]
+# isort: split
+from . import series
+
+# isort: split
+from . import tokens
+
+__all__ = ["arrays", "counts", "images", "series", "tables", "tokens"]

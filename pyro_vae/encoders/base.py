@@ -1,6 +1,7 @@
 """What the built-in encoders share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,10 @@ from ..parts.scaling import Proportions, Scaler, soften
 
 
 class Encoder(NetworkPart):
-    """Maps rows to a Gaussian's mean and scale, and to `extra` more numbers for a subclass to use."""
+    """Maps rows to a Gaussian's mean and scale, and to `extra` more numbers for a subclass to use.
+
+    Rows with steps come with a `reader`, which builds the module that turns each step into `width` numbers.
+    """
 
     def __init__(
         self,
@@ -25,14 +29,20 @@ class Encoder(NetworkPart):
         missing: bool,
         categories: Sequence[int] = (),
         proportions: bool = False,
+        reader: Callable[[], Any] | None = None,
+        stepwise: bool = False,
     ):
         # With missing values the network also sees which cells are absent, as more columns or channels.
         planes = (1, *shape) if missing and len(shape) == 2 else shape
         inputs = planes[0] * (1 + missing) + Categories.WIDTH * sum(map(bool, categories))
-        super().__init__(net, (inputs, *planes[1:]), (2 * latent + extra,), context)
-        self.shape, self.planes, self.missing = shape, planes, missing
+        own = reader and reader()
+        in_shape = (1, own.width) if own else (inputs, *planes[1:])
+        super().__init__(net, in_shape, (*[1] * stepwise, 2 * latent + extra), context)
+        for weight in self.context_image.parameters() if own and self.context_image else ():
+            nn.init.zeros_(weight)  # so that each channel starts as one latent, whatever y is
+        self.shape, self.planes, self.missing = shape, planes, missing and not own
         self.split = (latent, latent, extra)
-        self.scaler = Proportions(shape) if proportions else Scaler(shape)
+        self.scaler = own or (Proportions(shape) if proportions else Scaler(shape))
         self.categories = Categories(categories) if any(categories) else None
 
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:

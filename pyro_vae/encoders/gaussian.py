@@ -1,7 +1,7 @@
 """Gaussian posteriors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pyro.distributions as dist
 import torch
@@ -31,8 +31,10 @@ class Diagonal(Encoder):
         missing: bool = False,
         categories: Sequence[int] = (),
         proportions: bool = False,
+        reader: Callable | None = None,
+        stepwise: bool = False,
     ):
-        super().__init__(shape, latent, 0, net, context, missing, categories, proportions)
+        super().__init__(shape, latent, 0, net, context, missing, categories, proportions, reader, stepwise)
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Distribution:
         loc, scale, _ = self.encode(x, y)
@@ -54,9 +56,13 @@ class Full(Encoder):
         missing: bool = False,
         categories: Sequence[int] = (),
         proportions: bool = False,
+        reader: Callable | None = None,
+        stepwise: bool = False,
     ):
         integer("latent, with encoder='full',", latent, 1, MAX_FULL_LATENT)
-        super().__init__(shape, latent, latent * (latent - 1) // 2, net, context, missing, categories, proportions)
+        super().__init__(
+            shape, latent, latent * (latent - 1) // 2, net, context, missing, categories, proportions, reader, stepwise
+        )
         rows, columns = torch.tril_indices(latent, latent, -1)
         self.register_buffer("lower", rows * latent + columns, persistent=False)
         # The inverse of I + A can grow as (1 + max|A|)^(latent − 1). This keeps that within float32's reach.

@@ -1,6 +1,6 @@
 """A posterior that is a flow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pyro.distributions as dist
 import torch
@@ -43,8 +43,21 @@ class IAF(Encoder):
         features: int = 32,
         categories: Sequence[int] = (),
         proportions: bool = False,
+        reader: Callable | None = None,
+        stepwise: bool = False,
     ):
-        super().__init__(shape, latent, integer("features", features), net, context, missing, categories, proportions)
+        super().__init__(
+            shape,
+            latent,
+            integer("features", features),
+            net,
+            context,
+            missing,
+            categories,
+            proportions,
+            reader,
+            stepwise,
+        )
         self.transform = flows.autoregressive(latent, transforms, hidden_features, context=features).transform
         half = torch.special.ndtri(torch.quasirandom.SobolEngine(latent, scramble=True).draw(8).clamp(1e-3, 0.999))
         self.register_buffer("nodes", torch.cat([half, -half]))

@@ -97,7 +97,7 @@ def _context_fields(schema: Schema, y: Tensor) -> list[dict[str, Any]]:
 def _columns(schema: Schema) -> list[dict[str, Any]]:
     columns = []
     for k in range(min(COLUMNS, math.prod(schema.shape))):
-        levels, is_time, suffix = schema.domain.display(k)
+        levels, is_time, suffix, _ = schema.domain.display(k)
         kind = "empty" if k in schema.empty_cells else "category" if levels else "datetime" if is_time else "real"
         name = str(schema.columns[k]) if schema.columns else f"column {k}"
         columns.append({"name": name, "kind": kind, "levels": levels, "suffix": suffix})

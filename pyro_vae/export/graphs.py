@@ -47,6 +47,7 @@ class _Part(nn.Module):
             return centre(self.vae.run_encoder(value, y), self.latent).float()
         if self.part == "generator" and (push := from_normal(self.vae.run_prior(y))):
             value = push(value)
+        value = value.reshape(-1, self.vae.shape[0], self.vae.latent) if self.vae.config.stepwise else value
         return point_estimate(self.vae.run_decoder(value, y))
 
     def follows_the_model(self) -> bool:
@@ -70,7 +71,7 @@ class _Part(nn.Module):
     def example(self, rows: int) -> dict[str, Tensor]:
         vae = self.vae
         width = vae.schema.y_width
-        z, y = torch.randn(rows, vae.latent), None
+        z, y = torch.randn(rows, vae.latent * (vae.shape[0] if vae.config.stepwise else 1)), None
         if width:
             y = torch.eye(width)[torch.arange(rows) % width]
         if self.latent.geometry != "convex":
@@ -105,6 +106,8 @@ def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
     if part not in PARTS:
         raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
     integer("opset", opset, 13, 20)
+    if vae.schema.ragged and not (part == "decoder" and getattr(vae.decoder, "decodes_steps", False)):
+        raise ValueError(f"cannot export the {part} of {vae.schema.domain.name}: it works on rows of any length")
     used = [vae.encoder] if part == "encoder" else [vae.decoder, vae.prior] if part == "generator" else [vae.decoder]
     size = 4 * sum(tensor.numel() for module in used for tensor in module.state_dict().values())
     if size > MAX_BYTES:

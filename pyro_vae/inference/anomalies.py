@@ -2,21 +2,21 @@
 
 import copy
 import math
-from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from .. import files
 from ..data import Batch
-from ..distributions import cells_of
+from ..data.ragged import before_the_end
+from ..distributions import cells_of, unwrap
+from ..distributions.steps import one_step_late
 from ..model import Model
 from ..parts.network import ContextPart
 from ..runtime import first_tensor, running, seeded
 from .tracer import Tracer
-from .traces import Run
+from .traces import Run, Site
 
 #: So many of the model's own rows tell what is usual. Long ones are slow to draw, and their cells' errors average out.
 FEWEST, MOST, CELLS = 128, 2048, 2**20
@@ -33,10 +33,7 @@ class Anomalies:
     """
 
     def __init__(self, tracer: Tracer):
-        model = tracer.model
-        named = chain(model.named_parameters(), model.named_buffers())
-        weights = files.checksum({name: tensor.detach() for name, tensor in named if tensor.layout == torch.strided})
-        state = model.snapshot(), model.schema, weights
+        model, state = tracer.model, tracer.fingerprint()
         if model not in _known or _known[model][0] != state:
             # Each device has a generator of its own kind, so every draw is made on the CPU.
             self.tracer = Tracer(_on_cpu(model))
@@ -91,16 +88,82 @@ class Anomalies:
         with seeded(0, batch.x.device):  # a posterior with no formula for its mean averages draws
             z = tracer.embed(batch)
             site = tracer.data_site_at(tracer.structure.split(z), batch)
-        distribution, value = site["fn"], site["value"]
-        if hasattr(distribution, "surprise"):
-            found = distribution.surprise(value)
-        else:
-            found = -cells_of(distribution).log_prob(value)
+        found = _surprise(site)
         whole = found.numel() != batch.x.numel()
         cells = Run({}, {}, tracer.structure.plates, 1, rows).by_row(site, found, event=not whole)[0]
         cells = cells if whole else cells.masked_fill(batch.x.isnan().flatten(1), math.nan)
         latents = -tracer.prior_density(z, batch.y) if tracer.structure.has_density else cells.new_zeros(rows)
         return torch.cat([cells, latents[:, None].to(cells)], 1)
+
+
+class StepAnomalies(Anomalies):
+    """For ragged rows. What is usual is the same at every step, and the latents are one more cell of each."""
+
+    TURNS = 4
+
+    def _calibrate(self) -> tuple[Tensor, Tensor, bool]:
+        tracer, model = self.tracer, self.tracer.model
+        size = min(tracer.capacity, max(8, 8 * MOST // model.shape[0]))
+        y = model.schema.typical_y(size, central_context(model))
+        with seeded(0):
+            rounds = range(min(16, math.ceil(8 * MOST / model.shape[0] / size)))
+            terms = torch.cat(
+                [self._terms(Batch(tracer.decode(size, y, sample=True), y)).flatten(0, 1) for _ in rounds]
+            )
+        usual = terms.nanmean(0).nan_to_num(0)
+        return usual, (terms - usual).square().nanmean(0).nan_to_num(0).clamp(min=0.01), False
+
+    def _excess(self, batch: Batch) -> Tensor:
+        # A latent for each step leaves the decoder little noise, so a channel's usual surprise can be very large.
+        return (self._terms(batch) - self.usual) / self._units()
+
+    def _units(self) -> Tensor:
+        return self.variance.sqrt().clamp(min=1) if self.tracer.model.config.stepwise else self.variance.new_ones(())
+
+    def of_rows(self, batch: Batch) -> Tensor:
+        excess = self._excess(batch)
+        return excess.nansum((1, 2)) / (self.variance / self._units() ** 2 * ~excess.isnan()).sum((1, 2)).sqrt().clamp(
+            min=1e-9
+        )
+
+    def of_cells(self, batch: Batch) -> Tensor:
+        return self._excess(batch)[..., :-1].reshape(batch.x.shape)
+
+    def _terms(self, batch: Batch) -> Tensor:
+        """Each cell's surprise and then the latents', along the last of three axes."""
+        tracer, x = self.tracer, batch.x
+        stepwise, present = tracer.model.config.stepwise, before_the_end(x.isnan())
+        z = tracer.embed(batch)
+        latents = z.new_full(present.shape, math.nan)
+        if tracer.structure.has_density and stepwise:
+            site = tracer.run_at(tracer.structure.split(z), batch).model["z"]
+            latents = -unwrap(site["fn"]).of_steps(site["value"]).where(present, math.nan)  # type: ignore[attr-defined]
+        elif tracer.structure.has_density:
+            latents[:, 0] = -tracer.prior_density(z, batch.y)
+
+        def surprise(z: Tensor) -> Tensor:
+            return _surprise(tracer.data_site_at(tracer.structure.split(z), batch)).reshape(x.shape)
+
+        cells = surprise(z)
+        if stepwise:  # its own latents would explain any cell away, so the cells take turns at being hidden
+            turns = (torch.arange(x.shape[1])[:, None] + torch.arange(x.shape[2])).to(x.device) % self.TURNS
+            for turn in range(self.TURNS):
+                shown = Batch(x.masked_fill(turns == turn, math.nan), batch.y)
+                z = tracer.embed(shown).unflatten(1, (x.shape[1], -1))
+                z = z.where(before_the_end(shown.x.isnan())[..., None], one_step_late(z))  # a row may now end sooner
+                cells = surprise(z.flatten(1)).where(turns == turn, cells)
+            # A cell at either end is foreseen from one side alone, which doubles its squared error.
+            is_end = (present.cumsum(1) == present.sum(1, keepdim=True)).index_fill(1, turns.new_zeros(1), True)
+            cells = cells.where(~is_end[..., None] | (cells < 0), cells / 2)
+        cells = cells.masked_fill(x.isnan(), math.nan).reshape(*present.shape, -1)
+        return torch.cat([cells, latents[..., None].to(cells)], 2)
+
+
+def _surprise(site: Site) -> Tensor:
+    distribution, value = site["fn"], site["value"]
+    return (
+        distribution.surprise(value) if hasattr(distribution, "surprise") else -cells_of(distribution).log_prob(value)
+    )
 
 
 def _on_cpu(model: Model) -> Model:
@@ -119,10 +182,13 @@ def _lacks(x: Tensor) -> Tensor:
     return torch.cat([torch.ones_like(share), share, share**2, holes[:, : 64 * (holes.shape[1] <= 64)]], 1)
 
 
-def central_context(model: Model) -> Tensor | None:
-    """The centre of the contexts in training, if a part has noted it."""
+def central_context(model: Model, scattered: int = 0) -> Tensor | None:
+    """The centre of the contexts in training, if a part has noted it, or so many points `scattered` around it."""
     parts = [part for kind, part in model.parts.items() if not model.sees_label(kind) or not model.classes]
     scalers = [part.context for part in parts if isinstance(part, ContextPart) and part.context]
     if not (scalers and model.context):
         return None
-    return nn.functional.pad(scalers[0].center[None].cpu(), (0, model.context - len(scalers[0].center)))
+    centre, scale = scalers[0].center[None].cpu(), scalers[0].scale.cpu()
+    if scattered:
+        centre = centre + scale * torch.randn(scattered, len(scale), generator=torch.Generator().manual_seed(0))
+    return nn.functional.pad(centre, (0, model.context - len(scale)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,17 @@ PATIENCE = 1_000_000  #: how many rows are drawn in search of a rare kind
 REQUESTS = 256  #: how many different requests are served side by side
 
 
-def passing(draw: Callable[[Tensor], Tensor], test: Callable[[Tensor], Any], count: int) -> Tensor:
+def passing(draw: Callable[[Tensor], Any], test: Callable[[Any], Any], count: int) -> Any:
     """`count` rows that pass the `test`. `draw` gives a new row for each of the positions that it gets."""
-    waiting, places, rows = torch.arange(count), [], []
+    waiting, places = torch.arange(count), []
+    rows: list[Any] = []
     tries, in_vain = 1, 0
     while len(waiting):
         drawn = draw(waiting.repeat(tries))
         passed = _verdicts(test(drawn), len(drawn)).reshape(tries, -1)
         found, first = passed.max(0)
-        rows.append(drawn.unflatten(0, (tries, -1))[first[found], found])
+        chosen = first[found] * len(waiting) + found.nonzero()[:, 0]
+        rows.append(drawn[chosen] if isinstance(drawn, Tensor) else [drawn[k] for k in chosen.tolist()])
         places.append(waiting[found])
         waiting, in_vain = waiting[~found], 0 if found.any() else in_vain + len(drawn)
         if in_vain >= PATIENCE:
@@ -34,7 +37,10 @@ def passing(draw: Callable[[Tensor], Tensor], test: Callable[[Tensor], Any], cou
                 f"where was true for none of {in_vain:,} rows, so the model next to never draws such a row"
             )
         tries = max(1, min(2 * passed.numel() // max(1, int(passed.sum())), ROUND // max(1, len(waiting))))
-    return torch.cat(rows)[torch.cat(places).argsort()]
+    order = torch.cat(places).argsort()
+    if isinstance(drawn, Tensor):
+        return torch.cat(rows)[order]
+    return list(map(list(chain(*rows)).__getitem__, order.tolist()))  # ragged rows come as lists
 
 
 def _verdicts(answer: Any, count: int) -> Tensor:

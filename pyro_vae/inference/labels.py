@@ -102,7 +102,7 @@ def _of_latents(tracer: Tracer, z: Tensor, batch: Batch) -> Tensor:
 
 
 def _only_in_prior(model: Model) -> bool:
-    return not (model.sees_label("encoder") or model.sees_label("decoder"))
+    return not (model.sees_label("encoder") or model.sees_label("decoder") or model.config.stepwise)
 
 
 def _with(model: Model, batch: Batch, label: int) -> Batch:

@@ -39,6 +39,8 @@ class Relabelling:
         sites = tracer.prior_sites(len(z), y, z)
         real = [name for name in structure.sites[1] if name in sites and support(sites[name]["fn"]) is constraints.real]
         by_noise = all(to_normal(sites[name]["fn"]) for name in real)
+        if not by_noise and tracer.model.config.stepwise:
+            raise ValueError("with a latent for each step, y needs a prior that is a flow, such as 'recurrent'")
         if not by_noise and tracer.model.classes and len(real) == len(sites) and structure.size <= MAX_COVARIANCE:
             return self._between_classes(z, schema.labels(y).long(), schema.labels(new_y).long())
         moved = structure.split(z)

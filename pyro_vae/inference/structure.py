@@ -74,7 +74,9 @@ class Structure:
         return sum(latent.width for latent in self.latents.values())
 
     def split(self, z: Tensor) -> dict[str, Tensor]:
-        """Each site's columns of embeddings."""
+        """Each site's columns of embeddings. A single site has them all, however long its rows are."""
+        if len(self.latents) == 1:
+            return dict.fromkeys(self.latents, z)
         return dict(zip(self.latents, z.split([latent.width for latent in self.latents.values()], 1), strict=True))
 
 
@@ -167,7 +169,7 @@ def _probe(model: Model) -> Structure:
         own_loss=any(map(own_loss, sites.values())),
         has_density=trial.has_density,
         splits=not fault and all(map(run.splits, guide)),
-        used=frozenset(used),
+        used=frozenset(used | ({"prior"} if model.config.stepwise else set())),  # there it may run by another method
         fault=fault,
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,14 +13,16 @@ from pyro.poutine.util import site_is_factor
 from torch import Tensor
 from torch.distributions import constraints
 
+from .. import files
 from ..backends.kernels import FastProducts
 from ..data import Batch, Rows, Schema, open_rows
 from ..data.schema import move
-from ..distributions import bounds, from_normal, point_estimate
+from ..distributions import Incomplete, bounds, from_normal, point_estimate
 from ..model import Model
 from ..parts.past import trained_by_pyro
 from ..parts.sites import left_out
 from ..runtime import first_tensor, on_its_device, setting, signature
+from . import summaries
 from .latents import centre
 from .structure import Structure, arguments, structure_of
 from .traces import Run, Site, sample_sites, trace, with_draws
@@ -71,6 +74,12 @@ class Tracer:
         return self.in_pieces(
             len(batch.x), lambda: self.capacity // draws, lambda rows: compute(batch.pick(rows).to(device))
         )
+
+    def fingerprint(self) -> Any:
+        """A value that changes whenever the model does, for what is worth keeping until then."""
+        named = chain(self.model.named_parameters(), self.model.named_buffers())
+        weights = files.checksum({name: tensor.detach() for name, tensor in named if tensor.layout == torch.strided})
+        return self.model.snapshot(), self.model.schema, weights
 
     def support(self) -> constraints.Constraint:
         """The values that a cell may take, as far as can be told before the model runs."""
@@ -144,7 +153,7 @@ class Tracer:
         With `noise`, of the shape `(draws, the length of an embedding)`, every row makes its draws from that. A caller
         that needs `size` times the usual memory for a draw gets smaller runs.
         """
-        most = max(1, self.capacity // (size * len(batch.x)))
+        most = self.draws_at_once(batch, size)
         for start in range(0, draws, most):
             guide = None
             if noise is not None and self.structure.broadcasts:
@@ -153,11 +162,15 @@ class Tracer:
 
     def prior_runs(self, batch: Batch, draws: int, size: int = 1) -> Iterator[Run]:
         """As `runs`, with no guide: the model draws its own latents."""
-        most, plates = max(1, self.capacity // (size * len(batch.x))), self.structure.plates
+        most, plates = self.draws_at_once(batch, size), self.structure.plates
         for count in (min(most, draws - start) for start in range(0, draws, most)):
             given, axis = self._spread(batch, count)
             sites = sample_sites(trace(self.model.model, given, axis, plates.depth))
             yield Run({}, sites, plates, count, len(batch.x), repeated=axis < count)
+
+    def draws_at_once(self, batch: Batch, size: int = 1) -> int:
+        """How many draws of these rows one pass takes. Ragged ones may be longer than the capacity is for."""
+        return max(1, self.capacity * self.model.shape[0] // (size * len(batch.x) * batch.x.shape[1]))
 
     def run_at(self, latents: dict[str, Tensor], batch: Batch) -> Run:
         """The guide and the model, with these values for each row's latents."""
@@ -170,6 +183,14 @@ class Tracer:
         with _Steering(self.structure, len(batch.x), at_centres=True) as steering:
             self.model.guide(*arguments(self.model, batch))
         return self._join(steering.sites, 1, len(batch.x))[0]
+
+    def embed_evenly(self, batch: Batch) -> Tensor:
+        """`embed`, with latents for each step stretched or squeezed to those of a row of the usual length."""
+        z = self.embed(batch)
+        return summaries.stretched(z, batch.x, self.model.shape[0]) if self.model.config.stepwise else z
+
+    def embed_briefly(self, batch: Batch) -> Tensor:
+        return summaries.shortened(self.model, self.embed(batch), batch.x)
 
     def posterior_draws(self, batch: Batch, draws: int, noise: Tensor | None = None) -> Tensor:
         """Draws from the guide, of shape `(draws, rows, the length of an embedding)`. `noise` is that of `runs`."""
@@ -210,7 +231,7 @@ class Tracer:
                 self.model.model(*arguments(self.model, Batch(x, y)))
         site = steering.sites[name]
         cells = site["value"] if sample else site["mean"]
-        return self.structure.plates.flat_rows(site, cells, rows).reshape(rows, *self.model.shape)
+        return self.structure.plates.flat_rows(site, cells, rows).reshape(rows, -1, *self.model.shape[1:])
 
     def data_site_at(self, latents: dict[str, Tensor], batch: Batch) -> Site:
         """The site that observes these rows, given the values of some latents. The others are at their centres."""
@@ -260,7 +281,14 @@ def data_mean(site: Site) -> Tensor:
     """The mean at an observed site, or a code's mode, with all batch axes. `mean_like` may read the row."""
     if site["is_observed"] and hasattr(site["fn"], "mean_like"):
         return site["fn"].mean_like(site["value"])
-    return point_estimate(site["fn"]).expand(site["fn"].shape())
+    found, distribution = point_estimate(site["fn"]), site["fn"]
+    # One that knows holes may also choose its own length.
+    event = (
+        found.shape[-len(site["fn"].event_shape) :]
+        if isinstance(site.get("fn"), Incomplete)
+        else distribution.event_shape
+    )
+    return found.expand(*distribution.batch_shape, *event)
 
 
 class _SharedNoise(Messenger):
@@ -273,6 +301,10 @@ class _SharedNoise(Messenger):
     def _pyro_sample(self, site: Site) -> None:
         noise, distribution = self.noise.get(site["name"]), site["fn"]
         if noise is not None and (push := from_normal(distribution)):
+            if len(distribution.event_shape) == 2:  # steps, of which a row may have more than the noise is for
+                steps, size = distribution.event_shape
+                noise = noise.unflatten(1, (-1, size))
+                noise = noise[:, torch.arange(steps) % noise.shape[1]]
             site["value"] = push(noise[:, None] if len(noise) > 1 else noise)
 
 

@@ -1,7 +1,7 @@
 """Everything that is asked of a trained model: likelihoods, embeddings, reconstructions and draws."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.distributions import constraints
 from ..backends.kernels import FastProducts
 from ..data import Batch, Rows
 from ..data.containers import as_array, take
+from ..data.ragged import before_the_end
 from ..data.schema import move
 from ..data.survey import EvenSample
 from ..distributions.mixtures import responsibilities
@@ -18,26 +19,44 @@ from ..limits import integer
 from ..model import Model
 from ..parts.initializing import check_units
 from ..parts.python_state import is_built_in
+from ..parts.steps import present_steps
 from ..progress import Bar
-from ..runtime import CPU, first_tensor, is_ours, running, warn
+from ..runtime import CPU, first_tensor, is_ours, running, setting, warn
 from . import completion, conditioning, labels
-from .anomalies import Anomalies
+from .anomalies import Anomalies, StepAnomalies
 from .estimates import active_units, check_normalised, check_rows_apart
 from .relabelling import Changes, Relabelling
 from .report import Report, make_report
 from .tracer import CPU_CELLS, Tracer
 
+type Cells = Any  #: rows of the model: a tensor or, if they are ragged, a list of them
 
-def per_row(
+
+def per_row(tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1, **options: bool) -> Tensor:
+    """`compute` of each batch, joined on the CPU. The arguments are those of `_pieces`."""
+    with running(tracer.model):
+        pieces = _pieces(tracer, rows, compute, draws, **options)
+        return torch.cat(list(pieces)) if rows.index is None else _fill(pieces, len(rows))
+
+
+def per_cell(tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1, **options: bool) -> Cells:
+    """The same for results that are as long as their rows."""
+    if not rows.schema.ragged:
+        return per_row(tracer, rows, compute, draws, **options)
+    with running(tracer.model):
+        return [row for piece in _pieces(tracer, rows, compute, draws, **options) for row in piece]
+
+
+def _pieces(
     tracer: Tracer,
     rows: Rows,
     compute: Callable[[Batch], Tensor],
-    draws: int = 1,
+    draws: int,
     *,
     any_units: bool = False,
     guess: bool = True,
-) -> Tensor:
-    """`compute` of each batch, joined on the CPU. Batches leave room for that many draws of each row.
+) -> Iterator[Tensor]:
+    """`compute` of each batch, on the CPU. Batches leave room for that many draws of each row.
 
     With `guess`, it gets each unknown label at its most probable.
     """
@@ -48,10 +67,8 @@ def per_row(
 
     if not any_units and rows.schema.support is constraints.real and len(rows.schema.shape) > 1:
         check_units(tracer.model.encoder, rows.head(8).to(first_tensor(tracer.model).device).x)
-    with running(tracer.model):
-        batches = rows.batches(max(1, tracer.capacity // draws))
-        pieces = (piece for batch in batches for piece in tracer.on_device(batch, of_batch, draws))
-        return torch.cat(list(pieces)) if rows.index is None else _fill(pieces, len(rows))
+    for batch in rows.batches(max(1, tracer.capacity // draws)):
+        yield from tracer.on_device(batch, of_batch, draws)
 
 
 def _open_to_score(tracer: Tracer, data: Any) -> Rows:
@@ -61,7 +78,7 @@ def _open_to_score(tracer: Tracer, data: Any) -> Rows:
         warn(f"the site {names[0]!r} asks for enumeration, but this verb draws it: more samples come closer to the sum")
     if not is_built_in(tracer.model):
         with running(tracer.model):
-            check_rows_apart(tracer, _any_labels(tracer.model, rows.head(8)))
+            check_rows_apart(tracer, _any_labels(tracer.model, rows.schema.usual(rows.head(8))))
     return rows
 
 
@@ -100,10 +117,10 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
 
     def measure(batch: Batch) -> Tensor:
         if structure.has_density and not trusted and not some.seen:
-            check_normalised(tracer, _any_labels(model, batch))
+            check_normalised(tracer, _any_labels(model, model.schema.usual(batch)))
         found = labels.estimates(tracer, batch, samples, split=structure.splits)
         cells.append(int((~batch.x.isnan()).sum()))
-        some.add(batch.to(CPU))
+        some.add(model.schema.usual(batch).to(CPU))
         return found
 
     table = per_row(tracer, _open_to_score(tracer, data), measure, samples, guess=False)
@@ -113,19 +130,22 @@ def evaluate(model: Model, data: Any, samples: int) -> Report:
     return make_report(structure, table, samples, active, sum(cells) if countable else 0)
 
 
-def anomaly(model: Model, data: Any, cells: bool) -> Tensor:
+def anomaly(model: Model, data: Any, cells: bool) -> Cells:
     tracer = Tracer(model)
     tracer.require_own_training("anomaly")
     rows = _open_to_score(tracer, data)
     with running(model), FastProducts():
-        scores = Anomalies(tracer)
-    return per_row(scores.tracer, rows, scores.of_cells if cells else scores.of_rows, any_units=True)
+        scores = StepAnomalies(tracer) if model.schema.ragged else Anomalies(tracer)
+    if cells:
+        return per_cell(scores.tracer, rows, scores.of_cells, any_units=True)
+    return per_row(scores.tracer, rows, scores.of_rows, any_units=True)
 
 
-def embed(model: Model, data: Any) -> Tensor:
+def embed(model: Model, data: Any, short: bool = False) -> Tensor:
     tracer = Tracer(model)
     rows, guess = tracer.open(data, scored=False), model.sees_label("encoder")
-    return per_row(tracer, rows, lambda batch: tracer.embed(_any_labels(model, batch)), guess=guess)
+    of_batch = tracer.embed_briefly if short else tracer.embed_evenly
+    return per_row(tracer, rows, lambda batch: of_batch(_any_labels(model, batch)), guess=guess)
 
 
 def predict(model: Model, data: Any) -> Tensor:
@@ -157,7 +177,7 @@ def _refuse_unseen(model: Model, y: Tensor | None, verb: str) -> None:
             )
 
 
-def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) -> Tensor:
+def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) -> Cells:
     tracer, done = Tracer(model), 0
     tracer.require_own_training("reconstruct")
     rows = tracer.open(data, scored=False)
@@ -171,16 +191,17 @@ def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) ->
     def compute(batch: Batch) -> Tensor:
         nonlocal done
         z = tracer.posterior_draws(batch, 1)[0] if sample else tracer.embed(batch)
-        new_y = batch.y
+        new_y, present = batch.y, before_the_end(batch.x.isnan()) if model.config.stepwise else None
         if y is not None and batch.y is not None:
             new_y = _completed(model, move(y[done : done + len(z)], z.device), batch.y)
             changes.add(batch.y, new_y)
-            z = relabel(z, batch.y, new_y) if relabel else z
+            with setting(present_steps, present):
+                z = relabel(z, batch.y, new_y) if relabel else z
         found = tracer.decode(z, new_y, x=batch.x)
         done += len(z)
-        return found
+        return found if present is None else found.where(present[..., None], math.nan)
 
-    found = per_row(tracer, rows, compute)
+    found = per_cell(tracer, rows, compute)
     changes.review()
     return _blank_unknown(model, found)
 
@@ -192,13 +213,15 @@ def _completed(model: Model, y: Tensor, own: Tensor) -> Tensor:
     return torch.where(y.isnan(), own, y)
 
 
-def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
-    """The rows with their holes filled, once or for each of `draws`, which are along the second axis."""
+def impute(model: Model, data: Any, samples: int, draws: int | None) -> list[Cells]:
+    """The rows with their holes filled, once or for each of `draws`."""
     if not model.missing:
         raise ValueError("impute needs a model built with missing=True")
     tracer, copies = Tracer(model), 1 if draws is None else integer("draws", draws)
     tracer.require_own_training("impute")
     count = max(integer("samples", samples), 5 * copies if draws else 1)
+    if (own := model.schema.domain.impute(model, data, samples, draws)) is not None:
+        return own
     if tracer.structure.coupled:  # then no draws of z are weighed
         count = 1
     else:
@@ -219,26 +242,33 @@ def impute(model: Model, data: Any, samples: int, draws: int | None) -> Tensor:
             x[holed] = torch.where(x[holed].isnan(), found.to(x.dtype), x[holed])
         return x
 
-    filled = per_row(tracer, _open_to_score(tracer, data), compute, count)
-    if left := [cell for cell in model.schema.empty_cells if filled[:, 0].flatten(1)[:, cell].isnan().any()]:
+    filled = by_copy(per_cell(tracer, _open_to_score(tracer, data), compute, count))
+    if left := [cell for cell in model.schema.empty_cells if filled[0].flatten(1)[:, cell].isnan().any()]:
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         warn(f"{model.schema.name(left[0])}{more} had no value in training, so NaN is left there")
     return filled
 
 
-def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callable[[Any], Any] | None) -> Tensor:
+def by_copy(rows: Cells) -> list[Cells]:
+    """From rows that each have an axis of copies, the rows of each copy."""
+    return list(rows.unbind(1)) if isinstance(rows, Tensor) else [list(copy) for copy in zip(*rows, strict=True)]
+
+
+def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callable[[Any], Any] | None) -> Cells:
     """Draws from the model in which some columns have the `given` values, and for which `where` is true."""
     if not isinstance(given, Mapping):
         raise TypeError('given must be a dict of columns and their values, such as {"job": "fixed"}')
     if where is not None and not callable(where):
         raise TypeError('where must be a function of the rows, such as lambda rows: rows["age"] > 60')
+    if given and model.schema.ragged:
+        raise ValueError("given fixes the columns of a table. For rows with steps use where, or impute with draws")
     if given and not model.missing:
         raise ValueError("given needs a model built with missing=True, as VAE.from_data builds one for a table")
     if (given or where) and model.schema.unlabelled(y) is not None:
         raise ValueError("given and where need y: a label that is drawn by itself would not depend on them")
     partial = model.schema.partial_rows(given, count) if given and count else None
 
-    def draw(places: Tensor) -> Tensor:
+    def draw(places: Tensor) -> Cells:
         own_y = y if y is None or len(y) == 1 else y[places]
         if partial is None:
             return decode(model, len(places), own_y, sample=True)
@@ -247,7 +277,9 @@ def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callab
 
     if where is None or not count:
         return draw(torch.arange(count))
-    return conditioning.passing(draw, lambda x: where(model.schema.restore(x.clone())), count)
+    return conditioning.passing(
+        draw, lambda x: where(model.schema.restore(x.clone() if isinstance(x, Tensor) else x)), count
+    )
 
 
 def _sample_given(model: Model, count: int, x: Tensor, y: Tensor | None, given: Tensor) -> Tensor:
@@ -297,7 +329,7 @@ def chosen_y(model: Model, y: Any, count: int, *, partial: bool = False) -> Tens
     return y
 
 
-def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = False) -> Tensor:
+def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = False) -> Cells:
     """The mean of the data, or a draw of it, at each of the embeddings `z`, or at that many draws from the prior."""
     tracer, anchor = Tracer(model), first_tensor(model)
     count = z if isinstance(z, int) else len(z)
@@ -316,10 +348,12 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
 
     with running(model), Bar(count, delay=2, leave=False, unit="row") as bar:
         pieces = tracer.in_pieces(count, lambda: tracer.drawing_capacity if sample else tracer.capacity, compute)
+        if model.schema.ragged:
+            return [row for piece in pieces for row in piece]
         return _blank_unknown(model, _fill(pieces, count))
 
 
-def decode_given(model: Model, z: Any, y: Any) -> Tensor:
+def decode_given(model: Model, z: Any, y: Any) -> Cells:
     """`decode`, for the embeddings and the `y` of a caller."""
     size, z = Tracer(model).structure.size, take(as_array(z))
     if model.config.grid and z.shape[-3:] == model.config.grid:
@@ -337,6 +371,8 @@ def decode_given(model: Model, z: Any, y: Any) -> Tensor:
 
 def clusters(model: Model, data: Any) -> Tensor:
     tracer = Tracer(model)
+    if model.config.stepwise:
+        raise ValueError("clusters needs one z for each row: build the model with VAE.from_data(data, prior='mixture')")
 
     def compute(batch: Batch) -> Tensor:
         for site in tracer.prior_sites(len(batch.x), batch.y, tracer.embed(batch)).values():
@@ -365,12 +401,12 @@ def one_example(tracer: Tracer, name: str, data: Any) -> Batch:
         return labels.likeliest(tracer, next(rows.read(1)).to(first_tensor(tracer.model).device))
 
 
-def interpolate(model: Model, a: Any, b: Any, steps: int) -> Tensor:
+def interpolate(model: Model, a: Any, b: Any, steps: int) -> Cells:
     tracer, anchor = Tracer(model), first_tensor(model)
     fractions = torch.linspace(0, 1, integer("steps", steps, 2))[:, None].to(anchor)
     ends = one_example(tracer, "a", a), one_example(tracer, "b", b)
     with running(model):
-        start, stop = (tracer.structure.split(tracer.embed(end)) for end in ends)
+        start, stop = (tracer.structure.split(tracer.embed_evenly(end)) for end in ends)
     z = torch.cat(
         [site.between(start[name], stop[name], fractions) for name, site in tracer.structure.latents.items()], 1
     )

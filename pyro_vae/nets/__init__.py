@@ -7,5 +7,6 @@ from ..registry import NETS
 from .base import Net as Net
 from .dense import MLP as MLP
 from .dense import ResMLP as ResMLP
+from .steps import Steps as Steps
 
 __getattr__, __dir__ = NETS.catalogue()

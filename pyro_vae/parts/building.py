@@ -17,6 +17,7 @@ from ..runtime import callers_device, first_tensor, on_its_device, running, seed
 from .config import Config
 from .contract import BESIDE_PRIOR, KINDS, Borrowed, call, call_prior, loss_of, own_loss
 from .past import past_of
+from .steps import advance, for_decoder, refuse_foresight, takes_past
 
 
 def refuse_channels_last(shape: Any) -> None:
@@ -32,9 +33,11 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     shape = schema.shape
     if isinstance(specs["net"], nn.Module):
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
-    grid = _grid(specs["latent"])
+    latent, stepwise = _steps(specs["latent"], specs["prior"], schema)
+    grid = _grid(latent)
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and (grid or math.prod(shape) > 2048) else "resmlp")
-    extras = _extras(schema, grid)
+    net = specs["net"] or "steps" if schema.ragged else net
+    extras = _extras(schema, grid) | ({"stepwise": True} if stepwise else {})
     decoding = Recipe(DECODERS, specs["decoder"], shape, extras)
     conditioned = _conditioned(specs["conditioned"], Recipe(PRIORS, specs["prior"], shape, extras), decoding, schema)
     contexts = _contexts(conditioned, schema)
@@ -45,13 +48,15 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
         "net": Recipe(NETS, net, shape, {"grid": grid} if grid else {}),
     }
     given = {kind: specs[kind] for kind in KINDS if isinstance(specs[kind], nn.Module)}
-    latent = _latent(given, shape, contexts) if specs["latent"] is None else specs["latent"]
+    if latent is None and stepwise:
+        raise ValueError("pass latent, the size of z at each step")
+    latent = _latent(given, shape, contexts) if latent is None else latent
     latent = math.prod(grid) if grid else integer("latent", latent, 1, MAX_LATENT)
     offers = {"net": recipes["net"], "missing": schema.missing}
     with allowance():
         encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], **offers)
         decoder = recipes["decoder"](latent, shape, context=contexts["decoder"], **offers)
-        prior, described = build_prior(specs["prior"], latent, grid, schema, conditioned, encoder)
+        prior, described = build_prior(specs["prior"], latent, grid, schema, conditioned, encoder, stepwise)
 
     parts = {"prior": prior, "encoder": encoder, "decoder": decoder}
     with callers_device.get():  # the new parts join the given ones' device and dtype, or else take the defaults
@@ -59,13 +64,23 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     for kind, part in parts.items():
         past_of(part if kind in given else part.to(anchor))  # from now on its state dict tells it
     descriptions: dict[str, Any] = {kind: recipe.describe() for kind, recipe in recipes.items()}
-    config = Config(latent, described, **descriptions, conditioned=conditioned, grid=grid)
+    config = Config(latent, described, **descriptions, conditioned=conditioned, grid=grid, stepwise=stepwise)
     check(parts, config, schema)
     return parts, config
 
 
 def _extras(schema: Schema, grid: tuple[int, ...]) -> dict[str, Any]:
     return schema.domain.offers() | ({"grid": grid} if grid else {})
+
+
+def _steps(latent: Any, prior: Spec, schema: Schema) -> tuple[Any, bool]:
+    """`latent` without an axis of steps, and whether each step has a z, as `(None, size)` or a prior over time asks."""
+    if has_axis := isinstance(latent, (tuple, list)) and len(latent) == 2 and latent[0] is None:
+        latent = latent[1]
+    stepwise = has_axis or takes_past(PRIORS.source(prior))
+    if stepwise and not schema.ragged:
+        raise ValueError("a latent for each step needs rows with steps: use VAE.from_data(data, domain='series')")
+    return latent, stepwise
 
 
 def _grid(latent: Any) -> tuple[int, ...]:
@@ -97,7 +112,13 @@ def _contexts(conditioned: tuple[str, ...], schema: Schema) -> dict[str, int]:
 
 
 def build_prior(
-    spec: Spec, latent: int, grid: tuple[int, ...], schema: Schema, conditioned: tuple[str, ...], encoder: nn.Module
+    spec: Spec,
+    latent: int,
+    grid: tuple[int, ...],
+    schema: Schema,
+    conditioned: tuple[str, ...],
+    encoder: nn.Module,
+    stepwise: bool,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A prior for this encoder, and its description."""
     contexts = _contexts(conditioned, schema)
@@ -112,10 +133,16 @@ def build_prior(
             f"the prior {recipe.label!r} cannot be conditioned, since it takes no context: choose another, "
             "such as 'mixture' or 'maf', or build the VAE with conditioned=('encoder', 'decoder')"
         )
-    if schema.classes and schema.context and "encoder" in recipe.wants:
+    if schema.classes and schema.context and "encoder" in recipe.wants and not takes_past(recipe.source):
         raise ValueError(f"the prior {recipe.label!r} runs the encoder, so it takes classes or a context, but not both")
-    borrowed = Borrowed(encoder, contexts["encoder"], grid)
-    return recipe(latent, shape=schema.shape, encoder=borrowed), recipe.describe()
+    borrowed = Borrowed(encoder, contexts["encoder"], grid, stepwise)
+    prior = recipe(latent, shape=schema.shape, encoder=borrowed)
+    if takes_past(prior) and not stepwise:
+        raise ValueError(
+            f"the prior {recipe.label!r} is for a latent at each step, but this model has one for each row: build a "
+            "model of series with latent=(None, size)"
+        )
+    return prior, recipe.describe()
 
 
 def _latent(given: dict[str, nn.Module], shape: tuple[int, ...], contexts: dict[str, int]) -> int:
@@ -148,7 +175,8 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
     """Pass a few rows through the parts, and raise an error for one that disagrees with the rest."""
     prior, encoder, decoder = (parts[kind] for kind in KINDS)
     model, rows, latent, context = nn.ModuleDict(parts), 7, config.latent, schema.y_width
-    z = first_tensor(model).new_zeros(rows, latent)
+    steps = schema.shape[:1] if config.stepwise else ()
+    z = first_tensor(model).new_zeros(rows, *steps, latent)
     ys = {
         kind: z.new_zeros(rows, width) if width else None
         for kind, width in _contexts(config.conditioned, schema).items()
@@ -172,7 +200,8 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
     # A part may have sites.
     with running(model), seeded(0, z.device), on_its_device(model), poutine.block():
         with _blaming("decoder", setting):
-            likelihood = expect("decoder", call(decoder, z, ys["decoder"], z.dtype), (rows,), schema.shape)
+            given = for_decoder(decoder, z, ys["decoder"], config.stepwise, schema.shape[0])
+            likelihood = expect("decoder", call(decoder, *given, z.dtype), (rows,), schema.shape)
         x = z.new_ones(rows, *schema.shape)
         if schema.missing:
             observed(likelihood, x)
@@ -181,8 +210,13 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
                 if loss := loss_of(parts[kind]):
                     signature(loss).bind(*[None] * count)
         with _blaming("encoder", setting):
-            expect("encoder", call(encoder, x, ys["encoder"], z.dtype), (rows,), (latent,))
+            expect("encoder", call(encoder, x, ys["encoder"], z.dtype), (rows, *steps), (latent,))
         with _blaming("prior", setting):
             y = ys["prior"]
+            if takes_past(prior):
+                refuse_foresight(prior, y, z[0, 0])
+                expect("prior", advance(prior, z, None, y)[0], (rows, *steps), (latent,))
+                return
+            z = z[:, 0] if steps else z
             distribution = expect("prior", call_prior(prior, y, z.dtype), () if y is None else (rows,), (latent,))
             (own_loss(prior, y, z.dtype) or distribution.log_prob)(z)

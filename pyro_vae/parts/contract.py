@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Independent, Normal
 
-from ..distributions import flattened
+from ..distributions import cells_of, flattened
 from ..runtime import first_tensor
 
 KINDS = ("prior", "encoder", "decoder")
@@ -63,10 +63,20 @@ def own_loss(prior: nn.Module, y: Tensor | None, dtype: torch.dtype) -> Callable
 class Borrowed:
     """The encoder as a prior sees it: callable, but no submodule, so that its weights are saved once."""
 
-    def __init__(self, encoder: nn.Module, context: int, grid: tuple[int, ...] = ()):
-        self.encoder, self.context, self.grid = encoder, context, grid
+    def __init__(self, encoder: nn.Module, context: int, grid: tuple[int, ...] = (), stepwise: bool = False):
+        self.encoder, self.context, self.grid, self.stepwise = encoder, context, grid, stepwise
 
-    def __call__(self, x: Tensor, y: Tensor | None = None) -> Distribution:
+    def of_steps(self, x: Tensor, y: Tensor | None = None) -> Distribution:
+        """The posterior as the encoder gives it, with any axis of steps."""
         if self.context and y is None:
             y = x.new_zeros(len(x), self.context)
-        return flattened(call(self.encoder, x, y, first_tensor(self.encoder).dtype), self.grid)
+        return call(self.encoder, x, y, first_tensor(self.encoder).dtype)
+
+    def __call__(self, x: Tensor, y: Tensor | None = None) -> Distribution:
+        """One posterior for each row. Of latents for each step, it is the middle one's."""
+        posterior = flattened(self.of_steps(x, y), self.grid)
+        if not self.stepwise:
+            return posterior
+        if not isinstance(normal := cells_of(posterior), Normal):
+            raise ValueError("with a latent for each step, a prior that runs the encoder needs encoder='diagonal'")
+        return Independent(Normal(normal.loc[:, x.shape[1] // 2], normal.scale[:, x.shape[1] // 2]), 1)

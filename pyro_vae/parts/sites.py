@@ -75,7 +75,7 @@ class OwnSites(Messenger):
 
     def _pyro_sample(self, site: Any) -> None:
         # An override may call the base class, and then a site comes by twice.
-        if not self.schema.missing or not is_data(site) or site["infer"].get("_masked"):
+        if not (self.schema.missing or self.schema.ragged) or not is_data(site) or site["infer"].get("_masked"):
             return
         if site["name"] == "x" or (site["value"].is_floating_point() and not unwrap(site["fn"]).event_shape):
             cells = left_out.get() if site["name"] == "x" else None

@@ -2,10 +2,11 @@
 
 from .charts import history, latent, marginals
 from .picture import Picture
-from .sheets import grid, interpolation, is_image, limits, manifold, reconstructions, traversal
+from .sheets import examples, grid, interpolation, is_image, limits, manifold, reconstructions, traversal
 
 __all__ = [
     "Picture",
+    "examples",
     "grid",
     "history",
     "interpolation",

@@ -1,7 +1,7 @@
 """Charts. They never touch pyplot, so they leave its backend and its list of figures alone."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,16 @@ from torch import Tensor
 from ..data import Display
 from ..data.containers import as_numpy
 from ..inference import verbs
+from ..inference.summaries import shortened
 from ..inference.tracer import Tracer
+from ..limits import integer
 from ..model import Model
 from ..runtime import cpu_by_default, first_tensor, running, seeded
 from ..training import History
 from .picture import Picture
 
 PANELS = 16  #: the most columns that get a panel each
+STRIPS = 100  #: the most ragged rows that get a panel each
 POINTS = 5000  #: the most rows in a scatter
 
 
@@ -72,11 +75,16 @@ def history(history: History) -> Picture:
 def marginals(vae: Model, data: Any) -> Picture:
     """Histograms of real against generated values, for up to 16 columns."""
     rows = Tracer(vae).open(data, scored=False)
-    real = rows.subset(rows.spread(POINTS)).head(POINTS)
-    repeats = math.ceil(1000 / len(real.x))
+    steps = vae.shape[0] if vae.schema.ragged else 1  # those of ragged rows are pooled
+    real = rows.subset(rows.spread(max(16, 4 * POINTS // (steps + 3)))).head(POINTS)
+    repeats = math.ceil(1000 / len(real.x) / steps)
     y = None if real.y is None else torch.cat([real.y] * repeats)
-    x, drawn = real.x.flatten(1).cpu(), verbs.decode(vae, repeats * len(real.x), y, sample=True).flatten(1)
-    figure, panels = _panels(x, vae.schema.columns)
+    x, drawn, names = real.x.cpu(), verbs.decode(vae, repeats * len(real.x), y, sample=True), vae.schema.columns
+    if vae.schema.ragged:
+        x, drawn = (torch.cat(list(side)).reshape(-1, math.prod(vae.shape[1:])) for side in (x, drawn))
+        names = [vae.schema.domain.display(position).name for position in range(x.shape[1])]
+    x, drawn = x.flatten(1), drawn.flatten(1)
+    figure, panels = _panels(x, names)
     for column, axes in panels:
         sides = [values[values.isfinite()].double().numpy() for values in (x[:, column], drawn[:, column])]
         both = np.concatenate(sides)
@@ -114,6 +122,20 @@ def _name_ticks(axes: Any, display: Display) -> None:
     else:
         return
     axes.set_xticks(ticks, labels, parse_math=False, rotation=25 if len(ticks) > 3 else 0, fontsize=6)
+
+
+def strips(vae: Model, rows: Sequence[Tensor], across: int = 4, beside: Sequence[Tensor] | None = None) -> Picture:
+    """A panel for each ragged row, as its domain draws it, perhaps beside its reconstruction."""
+    integer("the number of rows with steps in one picture", len(rows), 1, STRIPS)
+    across = min(across, len(rows))
+    down = math.ceil(len(rows) / across)
+    figure = _figure(2.6 * across + 0.6, (2.0 if len(vae.shape) > 1 else 0.9) * down)
+    figure.set_layout_engine("constrained")
+    for k, row in enumerate(rows):
+        axes = figure.add_subplot(down, across, k + 1)
+        vae.schema.domain.draw(axes, row.cpu(), None if beside is None else beside[k].cpu())
+        axes.tick_params(labelsize=7, labelleft=k % across == 0)
+    return Picture(figure=figure)
 
 
 def agreement(x: Tensor, decoded: Tensor, names: list[Hashable] | None) -> Picture:
@@ -182,14 +204,15 @@ def latent(vae: Model, data: Any, labels: Any = None) -> Picture:
         data: The rows, of which up to 5,000 are shown.
         labels: One label or number for each row. By default the `y` of a pair or of a dataset.
     """
-    z, labels = embedded(vae, data, labels, POINTS)
+    z, labels = embedded(vae, data, labels, POINTS, short=True)
     figure = _figure(6.4, 5.2)
     axes = figure.add_axes((0.1, 0.1, 0.7, 0.86))
     tracer, anchor = Tracer(vae), first_tensor(vae)
     with running(vae), seeded(0, anchor.device):
-        draws = verbs.prior_draws(vae, 2000, vae.schema.typical_y(2000))
+        count = max(16, min(2000, 2**21 // tracer.structure.size))
+        draws = shortened(vae, verbs.prior_draws(vae, count, vae.schema.typical_y(count)))
         flat = all(site.geometry == "convex" for site in tracer.structure.latents.values())
-        if z.shape[1] > 2 or not (flat and tracer.structure.has_density):
+        if tracer.structure.size > 2 or not (flat and tracer.structure.has_density):
             z, draws = (F.pad(points, (0, max(0, 2 - points.shape[1]))) for points in (z, draws))
             center = z.mean(0)
             directions = torch.linalg.eigh((z - center).T @ (z - center)).eigenvectors[:, [-1, -2]]
@@ -240,13 +263,13 @@ def _scatter(figure: Any, axes: Any, z: Tensor, labels: np.ndarray | None) -> No
             entry.set_text(text)
 
 
-def embedded(vae: Model, data: Any, labels: Any, most: int) -> tuple[Tensor, np.ndarray | None]:
+def embedded(vae: Model, data: Any, labels: Any, most: int, *, short: bool = False) -> tuple[Tensor, np.ndarray | None]:
     """The embeddings and labels of up to `most` rows, evenly spread over the data."""
     tracer = Tracer(vae)
     rows = tracer.open(data, scored=False)
     positions = rows.spread(most)
     shown = rows.subset(positions)
-    z = verbs.per_row(tracer, shown, tracer.embed)
+    z = verbs.per_row(tracer, shown, tracer.embed_briefly if short else tracer.embed_evenly)
     if labels is None:
         return z, shown.labels()
     labels = as_numpy(labels)

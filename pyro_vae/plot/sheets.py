@@ -1,13 +1,14 @@
 """Sheets of images. Rows that are not images are drawn as charts instead."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data import Batch
+from ..data import Batch, Ragged, open_rows
 from ..data.containers import as_array, take
 from ..distributions import from_normal
 from ..inference import verbs
@@ -75,10 +76,21 @@ def _sheet(x: Tensor, columns: int, span: Limits) -> Picture:
 
 
 @cpu_by_default
+def examples(vae: Model, data: Any, n: int = 16) -> Picture:
+    """The first `n` rows of any data that the model reads, such as its own samples, as suits their kind."""
+    x = open_rows(data, replace(vae.schema, classes=0, context=0, missing=True)).head(integer("n", n, 1, MAX_TILES)).x
+    if vae.schema.ragged:
+        return charts.strips(vae, list(x))
+    return grid(pictures(vae, x) if vae.schema.has_pictures else x.flatten(1))
+
+
+@cpu_by_default
 def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False) -> Picture:
     """The first `n` examples, each above its reconstruction, which with `sample` is from a posterior draw."""
     batch = Tracer(vae).open(data, scored=False).head(integer("n", n, 1, MAX_TILES))
     x, decoded = batch.x.cpu(), verbs.reconstruct(vae, batch, sample)
+    if vae.schema.ragged:
+        return charts.strips(vae, list(x), beside=decoded)
     if not vae.schema.has_pictures:
         return charts.agreement(x.flatten(1), decoded.flatten(1), vae.schema.columns)
     x, decoded, columns = pictures(vae, x), pictures(vae, decoded), min(16, len(x))
@@ -91,6 +103,8 @@ def reconstructions(vae: Model, data: Any, n: int = 16, *, sample: bool = False)
 def interpolation(vae: Model, a: Any, b: Any, steps: int = 10) -> Picture:
     """The decoded points between two examples."""
     x = verbs.interpolate(vae, a, b, steps)
+    if vae.schema.ragged:
+        return charts.strips(vae, x, 5)
     return _sheet(pictures(vae, x), steps, None) if vae.schema.has_pictures else charts.profiles(x.flatten(1))
 
 
@@ -105,16 +119,22 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
     y = batch.y
     with running(vae), seeded(0, device):
         drawn = verbs.decode(vae, 256, y, sample=True)
-        some = Batch(drawn, None if y is None else y.expand(256, *y.shape[1:]))
-        shares = activity(tracer, some)
-        draws, z = verbs.prior_draws(vae, 1000, y), tracer.embed(batch).cpu()
-    latents = shares.argsort(descending=True)[: min(int((shares > ACTIVE).sum()), MAX_TILES // steps)].tolist()
+        drawn = Ragged.of(drawn).padded() if vae.schema.ragged else drawn
+        some = vae.schema.usual(Batch(drawn, None if y is None else y.expand(256, *y.shape[1:])))
+        size = vae.latent if vae.config.stepwise else tracer.structure.size  # a latent of each step moves in all
+        shares = activity(tracer, some).reshape(-1, size).mean(0)
+        draws, z = verbs.prior_draws(vae, 1000, y).reshape(-1, size), tracer.embed_evenly(batch).cpu()
+    most = min(6, charts.STRIPS // steps) if vae.schema.ragged else MAX_TILES // steps
+    latents = shares.argsort(descending=True)[: min(int((shares > ACTIVE).sum()), most)].tolist()
     if not latents:
         raise ValueError("no latent is active, so there is nothing to vary: the model ignores z, or is not trained")
     z = z.repeat(len(latents), steps, 1)
     for row, latent in enumerate(latents):
-        z[row, :, latent] = draws[:, latent].quantile(torch.linspace(0.02, 0.98, steps, dtype=z.dtype))
+        own, values = z[row, :, latent::size], draws[: 2**20, latent].quantile(torch.linspace(0.02, 0.98, steps).to(z))
+        own += values[:, None] - own.mean(1, keepdim=True)
     x = verbs.decode(vae, z.flatten(0, 1), y)
+    if vae.schema.ragged:
+        return charts.strips(vae, x, steps)
     if not vae.schema.has_pictures:
         return charts.traces(x.reshape(len(latents), steps, -1), latents, vae.schema.columns)
     return _sheet(pictures(vae, x), steps, None)
@@ -125,13 +145,16 @@ def manifold(vae: Model, size: int = 20, *, y: Any = None, limits: Limits = None
     """The decoder over a `size` by `size` grid of two latents: the first to the right, the second upwards.
 
     The grid is even in the prior's probability: normal quantiles, pushed through the flow if the prior is
-    one, and for any other prior the quantiles of its two marginals.
+    one, and for any other prior the quantiles of its two marginals. For series and tokens its size is at most 6.
     """
     if (latent := Tracer(vae).structure.size) != 2:
         raise ValueError(f"manifold needs latent=2, not {latent}: plot.latent shows any number")
     size = integer("size", size, 1, math.isqrt(MAX_TILES))
+    size = min(size, 6) if vae.schema.ragged else size
     y = verbs.chosen_y(vae, y, size * size)
     x = verbs.decode(vae, plane(vae, size, None if y is None else y[:1]), y)
+    if vae.schema.ragged:
+        return charts.strips(vae, x, size)
     if not vae.schema.has_pictures:
         return charts.maps(x.reshape(size, size, -1), vae.schema.columns)
     return _sheet(pictures(vae, x), size, limits)

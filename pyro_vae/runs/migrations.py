@@ -1,5 +1,6 @@
 """Brings models and runs of earlier formats to the present one. They open in every release."""
 
+import json
 import math
 import zlib
 from contextlib import ExitStack
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..limits import sizes
 from ..model import Model
 from ..parts.contract import BESIDE_PRIOR, KINDS
 from ..parts.past import TRAINED
@@ -62,9 +62,9 @@ def keep_choices(model: Model, saved: dict[str, Any], undo: ExitStack) -> None:
         own = {key: part["options"][key] for key in stated.get(kind, ())}
         is_other = kind in stated and part["name"] != saved[kind]["name"]
         kept[kind] = part if is_other else saved[kind] | {"options": saved[kind]["options"] | own}
-    latent = config.grid or config.latent
+    latent = config.as_latent
     kept_latent = latent if "latent" in stated else saved["latent"]
-    if kept == now and sizes("latent", kept_latent) == sizes("latent", latent):
+    if kept == now and json.dumps(kept_latent) == json.dumps(latent):
         return
     specs = {kind: spec_of(part) for kind, part in kept.items()}
     for name in (*KINDS, "config", "specs", "latent", "site_parameters", "untrained_rows"):

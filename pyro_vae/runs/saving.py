@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from itertools import pairwise
@@ -15,7 +14,7 @@ from .. import files
 from ..data import Schema
 from ..data.domain import as_layout, describe_layout
 from ..files import PathLike
-from ..limits import allowance, sizes
+from ..limits import allowance
 from ..model import Model
 from ..parts.contract import KINDS
 from ..registry import spec_of
@@ -31,7 +30,8 @@ DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64, torch.fl
 def describe(model: Model) -> dict[str, Any]:
     """How the model was built, as JSON."""
     config = asdict(model.config)
-    config["latent"] = config.pop("grid") or config["latent"]
+    config["latent"] = model.config.as_latent
+    del config["grid"], config["stepwise"]
     subclass = {
         "constructor": config.pop("constructor"),
         "stated_by": type(model).__name__ if model.overrides_statement() else None,
@@ -101,10 +101,10 @@ def _build[M: Model](cls: type[M], content: dict[str, Any], given: dict[str, Any
         call = _constructor_call(cls, content, arguments, given)
         with allowance(held + 10**7, "what the file holds"):  # it may build parts that are then replaced
             model = cls(**call)
-            if model.latent != math.prod(sizes("latent", saved["latent"])) and _takes_latent(cls, call):
+            if _as_saved(model)["latent"] != saved["latent"] and _takes_latent(cls, call):
                 model = cls(**call, latent=saved["latent"])  # a module among its *args had decided that
         # It may have built other parts than the saved model had, as after `with_prior` or a change of a default.
-        built, constructor = json.loads(json.dumps(describe(model)["arguments"])), content["constructor"]
+        built, constructor = _as_saved(model), content["constructor"]
         differing = {key for key in saved if built[key] != saved[key]} | (given.keys() & PLUGS) - call.keys()
         arguments = {kind: part for kind, part in model.parts.items() if kind not in differing} | arguments
 
@@ -118,6 +118,10 @@ def _build[M: Model](cls: type[M], content: dict[str, Any], given: dict[str, Any
             model.replace_prior(arguments["prior"], tuple(saved["conditioned"]))
     model.config, model.specs = replace(model.config, constructor=constructor), None
     return model
+
+
+def _as_saved(model: Model) -> dict[str, Any]:
+    return json.loads(json.dumps(describe(model)["arguments"]))
 
 
 def _constructor_call(

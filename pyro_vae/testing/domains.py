@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import plot
 from ..data import Batch
 from ..data.domain import as_layout, describe_layout
+from ..data.ragged import resized
 from ..inference.tracer import Tracer
 from ..parts.contract import KINDS
 from ..runtime import cpu_by_default, seeded
@@ -110,5 +111,7 @@ def _as_given(vae: VAE, y: Tensor | None) -> Any:
 
 
 def _require_same(found: Tensor, expected: Tensor, where: str) -> None:
+    if found.ndim > 1 and found.shape[1] < expected.shape[1]:  # ragged rows may have had more padding
+        found = resized(found, expected.shape[1])
     same = found.shape == expected.shape and torch.allclose(found.double(), expected.double(), 1e-5, 1e-6, True)
     require(same, f"the rows differ {where}")

@@ -14,7 +14,8 @@ from ..data.containers import as_array, take
 from ..distributions import flattened, support
 from ..distributions.adapter import Adapter
 from ..parts import contract
-from ..registry import Spec
+from ..parts.steps import advance, refuse_foresight, takes_past
+from ..registry import PRIORS, Spec
 from ..runtime import CPU, callers_device, cpu_by_default, first_tensor, isolated, on_its_device, seeded, setting
 from ..vae import VAE
 from .density import check_density, require
@@ -23,14 +24,18 @@ from .density import check_density, require
 def check_prior(prior: Spec, latent: Any = None, **settings: Any) -> None:
     """Check shapes, normalisation, draws, far gradients, moves and reloading.
 
-    The density is integrated over the support that the distribution declares, or else over all real vectors.
+    The density is integrated over the support that the distribution declares, or else over all real vectors. A prior
+    over time is checked for its shapes, for each step's density, and for looking ahead.
 
     Args:
         prior: The prior.
         latent: By default a module's own, or 2. Above about 8, only gross errors of density are found.
         settings: More arguments for the `VAE` that it is tried in, such as `shape`.
     """
-    _check("prior", prior, latent, settings)
+    if takes_past(PRIORS.source(prior)):
+        _check_over_time(prior, latent or 2, settings)
+    else:
+        _check("prior", prior, latent, settings)
 
 
 def check_encoder(
@@ -65,10 +70,7 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any], rows: T
     with isolated(), seeded(0), setting(callers_device, CPU):
         with stage(kind, "has the wrong shape, or cannot be built"):
             vae = build(0)
-        for parameter in vae.parts[kind].parameters():
-            parameter.data += (
-                0.2 * torch.randn_like(parameter) / math.sqrt(parameter[0].numel() if parameter.ndim > 1 else 1)
-            )
+        _shake(vae.parts[kind])
         given = torch.randn(3, vae.latent) if kind == "decoder" else torch.rand(3, *vae.shape).round()
         if rows is not None:
             given = vae.schema.rows(rows[:3]).float()
@@ -90,6 +92,30 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any], rows: T
             value = _distribution(vae, kind, given).sample(Size([8]))
             before, after = (_score(model, kind, given, value) for model in (vae, twin))
             require(torch.allclose(before, after), "built under another seed, it gives other densities")
+
+
+@cpu_by_default
+def _check_over_time(spec: Spec, latent: int, settings: dict[str, Any]) -> None:
+    with isolated(), seeded(0), setting(callers_device, CPU), torch.no_grad():
+        with stage("prior", "has the wrong shape, or cannot be built"):
+            given = copy.deepcopy(spec).cpu() if isinstance(spec, nn.Module) else spec
+            vae = VAE.from_data(torch.randn(8, 12, 2), domain="series", prior=given, latent=latent, **settings).eval()
+        _shake(prior := vae.prior)
+        past = torch.randn(1, 5, latent)
+        y = torch.ones(1, vae.schema.y_width) if "prior" in vae.config.conditioned else None
+        with stage("prior", "is not a proper distribution"):
+            refuse_foresight(prior, y, past.new_zeros(latent))
+            check_density(advance(prior, past[:, :1], None, y)[0])
+        with stage("prior", "gives another distribution step by step than at once"):
+            at_once = advance(prior, past, None, y)[0].log_prob(past)[:, -1]
+            last, _ = advance(prior, past[:, -1:], advance(prior, past[:, :-1], None, y)[1], y)
+            require(torch.allclose(last.log_prob(past[:, -1:])[:, -1], at_once, 1e-3, 1e-3), "see its method advance")
+
+
+def _shake(part: nn.Module) -> None:
+    """Move the weights off their start, where a flow is the identity."""
+    for weight in part.parameters():
+        weight.data += 0.2 * torch.randn_like(weight) / math.sqrt(weight[0].numel() if weight.ndim > 1 else 1)
 
 
 @contextmanager

@@ -87,7 +87,7 @@ class Guesses:
         shares = shares_of(self.told, model.classes) if self.is_new else model.schema.shares()
         if self.is_new and epoch == self.settled:
             rows.assume(shares.argmax().expand(len(rows)))
-            z = verbs.per_row(tracer, rows, tracer.embed, any_units=True)
+            z = verbs.per_row(tracer, rows, tracer.embed_briefly, any_units=True)
             self.beliefs = spread(z.float(), self.told, shares)[self.unknown]
             model.schema = replace(model.schema, label_shares=tuple(shares.tolist()))
         elif not self.is_new and epoch % self.period == 0:

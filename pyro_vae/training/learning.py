@@ -39,7 +39,7 @@ def set_scales(model: Model, sample: Batch, kinds: list[str]) -> None:
     device = first_tensor(model).device
     with _visiting(model, CPU if device.type == "mps" else device):  # statistics are in float64, which MPS lacks
         anchor = first_tensor(model)
-        x, y = sample.to(anchor.device)
+        x, y = model.schema.usual(sample).to(anchor.device)
         y = None if y is None else model.schema.one_hot(labels.drawn(model.schema, y), anchor.dtype)
         for kind in reversed(kinds):  # the prior comes last, since it may use the encoder
             # A prior that borrows a conditioned encoder needs the contexts too.

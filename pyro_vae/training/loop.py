@@ -56,6 +56,7 @@ class Loop:
         self.held = HeldOut(*saved["held_out"]) if saved else data.hold_out(request, tracer)
         self.rows, val, stop = data.split(self.held)
         self.val = stop if val is None else val
+        self.rows = self.model.schema.domain.for_training(self.rows)
         with seeded(self.seed, self.device):
             self.sample = learning.draw_sample(self.rows)
             if self.sample.y is not None:
@@ -96,7 +97,7 @@ class Loop:
             learning.initialize(model, self.rows, self.sample, due)
         if self.told is not None and not self.guesses:
             self._note_shares(self.told)
-        held = len(self.data.rows) - len(self.rows)
+        held = len(self.held.val) + len(self.held.stop)
         model.untrained_rows[identity] = min(held, model.untrained_rows.get(identity, held))
         self.processes.follow(model.state_dict().values())
         return self

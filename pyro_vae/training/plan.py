@@ -72,7 +72,7 @@ def make_plan(request: Request, tracer: Tracer, rows: Rows, stops: bool, saved: 
     # The rest follows from the machine, which may change between the sittings of a run.
     trained = model.prior if plan.only else model
     largest = max((p.numel() for net in trained.modules() if isinstance(net, Net) for p in net.parameters()), default=0)
-    places = math.prod(model.config.grid[1:])  # a convolution uses its weights at each
+    places = model.shape[0] if model.schema.ragged else math.prod(model.config.grid[1:])  # weights are used at each
     repays_bf16 = largest * places * plan.batch_size * plan.draws >= 2**23
     cells = width * plan.batch_size * plan.draws
     light = cells <= CAPTURE_CELLS if anchor.is_cuda else anchor.is_cpu and width < CAPTURE_WIDTH
@@ -98,7 +98,7 @@ def _require_compilable(model: Model, request: Request) -> None:
     if not may_record(model, request):
         raise ValueError(
             "compile=True needs a step that can be recorded: the model, each of its parts and any penalty must be "
-            "capturable, and have no hooks"
+            "capturable and have no hooks, and the rows must have one shape"
         )
     if device not in ("cpu", "cuda"):
         raise ValueError(f"compile=True works on a CPU or with CUDA, not on {device!r}")
@@ -175,7 +175,9 @@ def hiding_for(tracer: Tracer) -> float:
 def advice_for(tracer: Tracer, rows: int, only: str | None) -> dict[str, Any]:
     """The defaults for this many rows. The decoder may know better or, if it is trained alone, the prior."""
     steps, batch_size = (3000, 64) if rows < SMALL else (9400, 256)
-    if only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
+    if only and tracer.model.config.stepwise:  # a batch has latents for many steps, and they are encoded anew
+        steps, batch_size = 1000, 16
+    elif only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
         steps = 4 * steps if tracer.structure.own_loss else 1500
     usual = {"steps": steps, "batch_size": batch_size, "lr": None, "weight_decay": 0.1, "patience": 10, "warmup": 10}
     return usual | getattr(tracer.model.parts[only or "decoder"], "training_defaults", lambda _: {})(rows)
@@ -194,4 +196,4 @@ def may_record(model: Model, request: Request) -> bool:
     # A subclass's `capturable = True` vouches for the modules that it adds, but each part speaks for itself.
     capturable = all(is_capturable(module, vouched=module not in parts) for module in modules)
     capturable &= getattr(request.penalty, "capturable", request.penalty is None)
-    return model.capturable and capturable and not has_hooks(model)
+    return model.capturable and capturable and not has_hooks(model) and not model.schema.ragged

@@ -45,7 +45,7 @@ class Trainer(SVI):
         self.schedule = Schedule(plan, request)
         self.kl_weight = anchor.new_full((), self.schedule.kl_weight(0))
         self.objective: Objective
-        if plan.only and not vae.overrides_statement():
+        if plan.only and not (vae.overrides_statement() or vae.config.stepwise):
             self.objective = PriorObjective(tracer, self.kl_weight)
         elif isinstance(request.objective, ELBO):
             self.objective = StockObjective(tracer, self.kl_weight, request.objective)

@@ -11,7 +11,9 @@ import every_verb
 import pytest
 import torch
 from helpers import (
+    DECODERS,
     EVERY_PART,
+    PRIORS,
     OwnEncoder,
     Student,
     captured_and_plain,
@@ -37,7 +39,7 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 from pyro_vae import VAE, datasets, plot, testing
 from pyro_vae.inference import tracer
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
+from pyro_vae.registry import ENCODERS
 from pyro_vae.training import plan
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Synchronization debug mode")]

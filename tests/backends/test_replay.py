@@ -8,7 +8,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EVERY_PART, OwnEncoder, Student, captured_and_plain, fit, make_plan, rows, shake, tiny
+from helpers import (
+    DECODERS,
+    EVERY_PART,
+    PRIORS,
+    OwnEncoder,
+    Student,
+    captured_and_plain,
+    fit,
+    make_plan,
+    rows,
+    shake,
+    tiny,
+)
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -20,7 +32,7 @@ from pyro_vae.backends.branches import Branches, computes
 from pyro_vae.backends.capture import record
 from pyro_vae.data import Batch
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import DECODERS, ENCODERS, PRIORS
+from pyro_vae.registry import ENCODERS
 from pyro_vae.runtime import CPU, first_tensor
 from pyro_vae.training import Request, plan
 from pyro_vae.training.processes import Processes

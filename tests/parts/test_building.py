@@ -5,11 +5,25 @@ import copy
 import pytest
 import torch
 import zuko
-from helpers import OwnDecoder, OwnEncoder, Student, fit, repeatably, rows, same_weights, shake, suits, tiny
+from helpers import (
+    DECODERS,
+    NETS,
+    PRIORS,
+    OwnDecoder,
+    OwnEncoder,
+    Student,
+    fit,
+    repeatably,
+    rows,
+    same_weights,
+    shake,
+    suits,
+    tiny,
+)
 from torch import nn
 
-from pyro_vae import VAE, nets, priors, register_net, register_prior
-from pyro_vae.registry import DECODERS, ENCODERS, NETS, PRIORS
+from pyro_vae import VAE, nets, priors, register_net, register_prior, registry
+from pyro_vae.registry import ENCODERS
 
 
 def exercise(vae, x, path, y=None):
@@ -83,16 +97,16 @@ def test_a_zuko_flow_as_encoder():
 
 
 def test_registered_names_save_with_their_options(tmp_path, monkeypatch):
-    for registry in (PRIORS, NETS):
-        monkeypatch.setitem(registry, "own", None)  # so that it is removed afterwards
+    for names in (registry.PRIORS, registry.NETS):
+        monkeypatch.setitem(names, "own", None)  # so that it is removed afterwards
     register_prior("own")(Student)
     register_net("own")(lambda a, b, pad=(0,): nn.Linear(a[0], (b + pad)[0]))
     path = tiny(("own", {"df": 7.0}), net="own").save(tmp_path / "model")
     assert VAE.load(path).prior.df == 7.0
-    del PRIORS["own"]
+    del registry.PRIORS["own"]
     with pytest.raises(ValueError, match=r"register_prior\('own'\)"):
         VAE.load(path)
-    PRIORS["own"] = Student
+    registry.PRIORS["own"] = Student
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,13 @@ import pyarrow as pa
 import pytest
 import torch
 import zuko
-from helpers import SMALL, Student, captured_and_plain, fit, repeatably, rows, shake, tiny
+from helpers import PRIORS, SMALL, Student, captured_and_plain, fit, repeatably, rows, shake, tiny
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from pyro_vae import VAE, export, plot, testing
 from pyro_vae.inference.relabelling import Relabelling
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import PRIORS
 from pyro_vae.runtime import running
 
 CONDITIONAL = ["normal", "maf", "nsf", "mixture", "vamp", "flow_matching"]

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from helpers import lattice, shake, tiny
+from helpers import PRIORS, lattice, shake, tiny
 
 from pyro_vae import VAE
-from pyro_vae.registry import PRIORS
 
 
 @pytest.mark.parametrize("latent", [1, 2])

@@ -11,13 +11,14 @@ import torch
 from helpers import ROOT, repeatably, rows, same_weights, shake, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kept_outputs import kept_frame, layout_outputs, outputs, run_outputs, subclass_outputs
+from kept_outputs import kept_frame, layout_outputs, outputs, run_outputs, steps_outputs, subclass_outputs
 from kept_runs import RUNS
-from sample_data import TwoLevelVAE, cells, photos
+from sample_data import STEPS, TwoLevelVAE, cells, photos
 
 from pyro_vae import VAE, files, registry
 
 KEPT = sorted((ROOT / "tests/saved").glob("format-*/*.safetensors"))
+KEPT_STEPS = sorted(ROOT.glob("tests/saved/*/steps/*.safetensors"))
 
 
 @pytest.mark.parametrize("path", KEPT, ids=lambda path: path.stem)
@@ -52,8 +53,14 @@ def test_a_subclass_of_an_earlier_release_opens_whole(path):
     torch.testing.assert_close(subclass_outputs(TwoLevelVAE.load(path)), kept, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("path", KEPT_STEPS, ids=lambda path: path.stem)
+def test_series_and_tokens_of_earlier_releases_open_whole(path):
+    found, kept = steps_outputs(VAE.load(path), STEPS[path.stem][0]), json.loads(path.with_suffix(".json").read_text())
+    torch.testing.assert_close(found, torch.tensor(kept).to(found), atol=1e-3, rtol=1e-4)
+
+
 def test_every_built_in_part_has_a_kept_model():
-    kept = [files.read("model", path)[1]["arguments"] for path in KEPT]
+    kept = [files.read("model", path)[1]["arguments"] for path in KEPT + KEPT_STEPS]
     for names in (registry.PRIORS, registry.ENCODERS, registry.DECODERS, registry.NETS):
         assert {arguments[names.kind]["name"] for arguments in kept} == set(names)
 

@@ -45,8 +45,10 @@ class ImageDomain(Domain):
         is_image = last or len(shape) == 2 or (len(shape) == 3 and (named or shape[0] <= 4))
         return cls(held, last) if is_image or name_of(arguments.get("decoder")) == "pixels" else None
 
-    def defaults(self, rows: Rows, arguments: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
+    def defaults(self, rows: Rows, arguments: dict[str, Any], named: bool) -> dict[str, Any]:  # type: ignore[override]
         found, shape, decoder = look_at(rows), rows.schema.shape, name_of(arguments.get("decoder"))
+        if len(shape) == 2 and not (named or decoder == "pixels" or "bits" in found):
+            _refuse_series(rows.subset(rows.spread(256)).head(256).x, found)
         white = 1 if "bits" in found else 255 if "integers" in found else 1 if "over 255" in found else None
         chosen = for_values(rows, decoder or ("pixels" if white and "bits" not in found else None), found)
         if chosen["decoder"] == "pixels":
@@ -129,6 +131,38 @@ class ImageDomain(Domain):
         if images.white not in (None, 1, 255) or (images.channels_last and len(images.shape) != 3):
             raise ValueError(f"no images are held as {description}")
         return images
+
+
+def _refuse_series(x: Tensor, found: set[str]) -> None:
+    """Raise an error for rows with two axes unless a model of grey images suits them, whatever they are."""
+    x = x.double().cpu()
+    x = x.where(~x.isnan(), x.nanmean(0)).nan_to_num(0)
+    lines = x.flatten(0, 1), x.transpose(1, 2).flatten(0, 1)
+    is_smooth, is_bytes = all(_likeness(side) > 0.4 for side in lines), bool(found & {"integers", "over 255"})
+    if is_bytes and is_smooth:
+        return
+    few_levels = "integers" in found and x.max() < 128 and x.shape[1] != x.shape[2]
+    if few_levels or any(map(_has_own_units, lines)):
+        raise ValueError(
+            f"rows of the shape {tuple(x.shape[1:])} may be grey images, or series whose channels have their own "
+            "units: pass domain='images' or, with the axes (rows, steps, channels), domain='series'"
+        )
+
+
+def _likeness(lines: Tensor) -> float:
+    """The usual correlation between a column and the next."""
+    u = (lines - lines.mean(0)) / lines.std(0, correction=0)
+    return float((u[:, 1:] * u[:, :-1]).mean(0).nanmedian()) if lines.shape[1] > 1 else 0
+
+
+def _has_own_units(lines: Tensor) -> bool:
+    """Whether a column that varies is wholly unlike the next, in its spread or its mean."""
+    spreads = lines.std(0, correction=0)
+    means, spreads = lines.mean(0)[spreads > 0], spreads[spreads > 0]
+    if len(spreads) < 2 or len(lines) < 32:
+        return False
+    wider, narrower = spreads[1:].maximum(spreads[:-1]), spreads[1:].minimum(spreads[:-1])
+    return bool((((wider > 5 * narrower) & (wider > spreads.max() / 3)) | (means.diff().abs() > 5 * wider)).any())
 
 
 def _for_photographs(image: tuple[int, ...], rows: int) -> dict[str, Any]:
