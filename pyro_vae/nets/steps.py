@@ -51,6 +51,7 @@ class Steps(Net):
         self.last: nn.Module
         if self.pools:
             self.last = nn.Sequential(Linear(2 * width + 1, 2 * width), nn.SiLU(), Linear(2 * width, self.outputs))
+            self.direct = Linear(self.inputs, self.outputs)
         else:
             # A step's values, which are half of its inputs, start as its first latents.
             self.last, self.kept = Linear(width, self.outputs), self.inputs // 2 * (self.inputs <= self.outputs)
@@ -72,7 +73,9 @@ class Steps(Net):
             return self.last(h).to(x.dtype) + F.pad(x[..., : self.kept], (0, self.outputs - self.kept))
         count = present.sum(-2).clamp(min=1).to(x.dtype)
         mean, peak = h.to(x.dtype).sum(-2) / count, h.masked_fill(~present, -4).amax(-2).clamp(min=-4)
-        return self.last(torch.cat([2 * mean, peak / 2, count.log() - 3], -1).to(h.dtype)).to(x.dtype)
+        pooled = self.last(torch.cat([2 * mean, peak / 2, count.log() - 3], -1).to(h.dtype)).to(x.dtype)
+        # A mean of many steps varies little between rows, and is slow to learn from. This sum keeps a step's spread.
+        return pooled + self.direct((x.sum(-2) / count.sqrt()).asinh())
 
 
 class LSTM(nn.LSTM):

@@ -19,18 +19,23 @@ def codes_of(x: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
 class Embedding(nn.Module):
     """A learned vector for each token."""
 
+    centre: Tensor
+
     def __init__(self, vocabulary: int, width: int = 32):
         super().__init__()
         reserve(vocabulary * width)
         self.width, self.vectors = width, nn.Parameter(torch.randn(vocabulary, width))
         self.vectors.data[UNSEEN] = 0
+        self.register_buffer("centre", torch.zeros(width))
 
+    @torch.no_grad()
     def initialize(self, x: Tensor) -> None:
-        """Codes have no scale to set."""
+        self.centre.zero_()
+        self.centre.copy_(self(x).flatten(0, 1).nanmean(0))
 
     def misfits(self, x: Tensor) -> list[int]:
         return []
 
     def forward(self, x: Tensor) -> Tensor:
         codes, counted = codes_of(x, len(self.vectors))
-        return F.embedding(codes, self.vectors).where(counted[..., None], torch.nan)
+        return F.embedding(codes, self.vectors - self.centre).where(counted[..., None], torch.nan)

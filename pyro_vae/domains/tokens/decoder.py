@@ -46,8 +46,8 @@ class Tokens(ContextPart):
         width: int = 256,
         layers: int = 1,
         dropout: float = 0.0,
-        emphasis: float = 2.0,
-        counting: float = 1.0,
+        emphasis: float = 1.25,
+        counting: float = 2.5,
     ):
         if not vocabulary:
             raise ValueError("the tokens decoder needs to know its tokens: use VAE.from_data(data, domain='tokens')")
