@@ -7,6 +7,8 @@ nav:
       - A table: tables.md
       - Photographs: photos.md
       - Single cells and other counts: cells.md
+      - Time series: series.md
+      - Strings and other tokens: tokens.md
       - Labels and missing values: labels.md
       - Choosing and comparing priors: priors.md
       - Writing a prior: parts.md

@@ -65,7 +65,7 @@ def gaussian_fill(train, shrinkage, x, gap):
 
 
 def ett(path):
-    """Errors are in units of each channel's spread in training. The normal's shrinkage is chosen on the validation months."""
+    """Errors are in units of each channel's spread in training. The validation months choose the shrinkage."""
     frame = pd.read_csv(path)
     vae, values = trained(frame[: 12 * MONTH], window=WINDOW), frame.drop(columns="date").to_numpy()
     centre, spread = values[: 12 * MONTH].mean(0), values[: 12 * MONTH].std(0)
@@ -87,7 +87,7 @@ def ett(path):
 
 
 def vowels(folder):
-    """Principal components get the rows stretched to one length. The odd rows are test rows that are played backwards."""
+    """Principal components get the rows stretched to one length. The odd rows are test rows, played backwards."""
 
     def read(part):
         lines = (folder / f"JapaneseVowels_{part}.ts").read_text().partition("@data")[2].split()

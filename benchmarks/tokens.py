@@ -56,9 +56,9 @@ def molecules(paths):
     drawn = [Chem.MolFromSmiles(row) if row else None for row in vae.sample(2 * DRAWS)]
     valid = [Chem.MolToSmiles(molecule) for molecule in drawn if molecule]
     known = {Chem.CanonSmiles(row) for row in train}
-    print(
-        f"valid {len(valid) / len(drawn):.1%}, unique {len(set(valid)) / len(valid):.1%}, novel {len(set(valid) - known) / len(set(valid)):.1%}"
-    )
+    unique = set(valid)
+    shares = len(valid) / len(drawn), len(unique) / len(valid), len(unique - known) / len(unique)
+    print("valid {:.1%}, unique {:.1%}, novel {:.1%}".format(*shares))
     log_p = [MolLogP(Chem.MolFromSmiles(row)) for row in test[:DRAWS]]
     print(f"R² of logP {cross_val_score(RidgeCV(), vae.embed(test[:DRAWS]).numpy(), log_p).mean():.2f}")
     print(vae.evaluate(test[:500], 20))

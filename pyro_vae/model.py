@@ -17,6 +17,7 @@ from .data.ragged import before_the_end
 from .data.schema import move
 from .distributions import flattened, to_pyro
 from .distributions.adapter import Adapter
+from .distributions.grids import with_outline
 from .distributions.steps import over_steps
 from .files import is_plain
 from .limits import allowance
@@ -73,7 +74,7 @@ class Model(nn.Module):
         decoder: Spec = "bernoulli",
         *,
         shape: int | tuple[int, ...] = (1, 28, 28),
-        latent: int | tuple[int | None, ...] | None = None,
+        latent: int | tuple[Any, ...] | None = None,
         net: Spec | None = None,
         classes: int | Sequence[Name] = 0,
         context: int = 0,
@@ -128,9 +129,9 @@ class Model(nn.Module):
             present = steps.present_steps.get()
             present = anchor.new_ones(self.shape[0], dtype=torch.bool) if present is None else present
             return steps.prior_over_steps(self.prior, y, present, anchor.new_zeros(self.latent))
-        dtype = anchor.dtype
-        distribution, loss = contract.call_prior(self.prior, y, dtype), contract.own_loss(self.prior, y, dtype)
-        distribution = flattened(distribution, self.config.grid)
+        distribution = flattened(contract.call_prior(self.prior, y, anchor.dtype), self.config.grid)
+        loss = contract.own_loss(self.prior, y, anchor.dtype, distribution.event_shape[0])
+        distribution = with_outline(distribution, self.config.outline, self.latent)
         return to_pyro(distribution) if loss is None else Adapter(distribution, loss=loss)
 
     def run_encoder(self, x: Tensor, y: Tensor | None = None) -> Any:

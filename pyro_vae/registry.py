@@ -152,7 +152,7 @@ def options_of(spec: Any) -> dict[str, Any]:
     return dict(spec[1]) if isinstance(spec, (tuple, list)) else {}
 
 
-PRIORS = Registry("prior", 1, ("shape", "encoder"), ("context", "grid"))
+PRIORS = Registry("prior", 1, ("shape", "encoder"), ("context", "grid", "outline"))
 ENCODERS = Registry(
     "encoder", 2, ("net", "context", "missing"), ("categories", "proportions", "grid", "reader", "stepwise")
 )

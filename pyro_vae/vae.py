@@ -18,7 +18,7 @@ from .inference import verbs
 from .inference.report import Report
 from .inference.structure import structure_of
 from .inference.tracer import Tracer
-from .limits import integer
+from .limits import integer, number
 from .model import Model
 from .registry import Spec, options_of
 from .runs import saving
@@ -40,12 +40,13 @@ class VAE(Model):
 
     Args:
         prior: p(z): `normal`, `maf`, `nsf`, `mixture`, `vamp`, `flow_matching`, `pyramid` or `recurrent`.
-        encoder: q(z|x): `diagonal`, `full` or `iaf`.
+        encoder: q(z|x): `diagonal`, `full`, `iaf` or `outlined`.
         decoder: p(x|z): `bernoulli`, `continuous_bernoulli`, `gaussian`, `categorical`, `poisson`,
             `negative_binomial`, `counts`, `table`, `pixels`, `series` or `tokens`.
         shape: The shape of one row.
-        latent: The size of z, or `(channels, height, width)` for latents on a grid, or `(None, size)` for a z at
-            each step of a series. By default that of a given module, or else 32 or the size of a row if less.
+        latent: The size of z, or `(channels, height, width)` for latents on a grid, `(size, grid)` for such a
+            grid and an outline, or `(None, size)` for a z at each step of a series. By default that of a given module,
+            or else 32 or the size of a row if less.
         net: The network inside built-in encoders and decoders: `resmlp`, `mlp`, `conv` or `steps`. By default
             `conv` for images of more than 2,048 cells or with a grid, `steps` for rows that have those, and `resmlp`
             otherwise.
@@ -257,7 +258,8 @@ class VAE(Model):
     def embed(self, data: Any, short: bool = False) -> Tensor:
         """The posterior mean of each row, moved onto its support. Several latent sites lie side by side.
 
-        Latents for each step are stretched to the usual number of steps. With `short` they are summed up in a few.
+        Latents for each step are stretched to the usual number of steps. With `short` it gives only an image's outline,
+        or a summary over the steps of a series.
         """
         return verbs.embed(self, data, short)
 
@@ -294,10 +296,13 @@ class VAE(Model):
         return verbs.clusters(self, data)
 
     @cpu_by_default
-    def generate(self, n: int, y: Any = None) -> Any:
-        """The decoder's mean at `n` draws from the prior. `y` is one label or context, or one for each."""
-        n = integer("n", n, 0)
-        return self.schema.restore(verbs.decode(self, n, verbs.chosen_y(self, y, n)))
+    def generate(self, n: int, y: Any = None, *, temperature: float = 1.0) -> Any:
+        """The decoder's mean at `n` draws from the prior. `y` is one label or context, or one for each.
+
+        A `temperature` below one narrows the noise from which the prior draws: rows get plainer, and more alike.
+        """
+        n, temperature = integer("n", n, 0), number("temperature", temperature, zero=True)
+        return self.schema.restore(verbs.decode(self, n, verbs.chosen_y(self, y, n), temperature=temperature))
 
     @cpu_by_default
     def sample(
@@ -307,6 +312,7 @@ class VAE(Model):
         *,
         given: Mapping[Hashable, Any] | None = None,
         where: Callable[[Any], Any] | None = None,
+        temperature: float = 1.0,
     ) -> Any:
         """`n` draws from the model: as `generate`, with the decoder's noise.
 
@@ -315,15 +321,19 @@ class VAE(Model):
             y: One label or context, or one for each row.
             given: Fixes some columns of a table, each to one value or to one for each row. None is a hole.
             where: Keeps only the rows for which it is true. It gets many rows at once, as this method gives them.
+            temperature: As in `generate`. The decoder's noise stays as it is.
         """
-        n = integer("n", n, 0)
+        n, temperature = integer("n", n, 0), number("temperature", temperature, zero=True)
         return self.schema.restore(
-            verbs.sample(self, n, verbs.chosen_y(self, y, n), {} if given is None else given, where)
+            verbs.sample(self, n, verbs.chosen_y(self, y, n), {} if given is None else given, where, temperature)
         )
 
     @cpu_by_default
     def interpolate(self, a: Any, b: Any, steps: int = 10) -> Any:
-        """The decoder's mean at `steps` points on the shortest way between two examples' embeddings."""
+        """The decoder's mean at `steps` points on the shortest way between two examples' embeddings.
+
+        For latents on a grid, the way goes through the prior's noise.
+        """
         return self.schema.restore(verbs.interpolate(self, a, b, steps))
 
     @cpu_by_default

@@ -16,14 +16,13 @@ from pyro_vae import VAE, registry
 from pyro_vae.backends.cuda import Recording
 from pyro_vae.backends.replay import Replay
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import ENCODERS
 from pyro_vae.training import Request, plan
 
 ROOT = Path(__file__).parents[1]
-#: The built-in parts that take rows of one shape. Those for rows with steps have their tests in `domains/`.
-PRIORS, DECODERS, NETS = (
-    [name for name in names if name not in ("recurrent", "series", "tokens", "steps")]
-    for names in (registry.PRIORS, registry.DECODERS, registry.NETS)
+#: The built-in parts that go with any rows of one shape. The others have their tests in `domains/`.
+PRIORS, ENCODERS, DECODERS, NETS = (
+    [name for name in names if name not in ("recurrent", "series", "tokens", "steps", "outlined")]
+    for names in (registry.PRIORS, registry.ENCODERS, registry.DECODERS, registry.NETS)
 )
 SMALL = {
     "maf": {"transforms": 2, "hidden_features": (8,)},

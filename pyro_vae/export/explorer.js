@@ -15,8 +15,8 @@ function say(textContent, className = "") {
 // ---- The controls
 
 function control(name, tag, properties) {
-  const row = add($("#controls"), "div", { className: "control" });
-  const id = `control-${$("#controls").children.length}`;
+  const row = add($(properties?.type === "range" ? "#sliders" : "#choices"), "div", { className: "control" });
+  const id = `control-${document.querySelectorAll(".control").length}`;
   add(row, "label", { textContent: name, htmlFor: id });
   return add(row, tag, { id, ...properties });
 }
@@ -28,21 +28,23 @@ const contexts = settings.context.map(({ name, start }) =>
   control(name, "input", { type: "number", step: "any", defaultValue: start }));
 
 // Latents that are too many for a slider each come from a numbered draw, which the sliders then shift.
-const chosenDraw = settings.shifts
-  ? control("Draw", "input", { type: "number", min: 1, max: settings.draws.length, defaultValue: 1 })
-  : null;
+const chosenDraw = settings.shifts ? control("Draw", "input", { type: "number", min: 1, value: 1 }) : null;
+let drawn = settings.shifts ? 0 : -1; // the position of the present draw among `draws()`
 
 const sliders = settings.sliders.map(({ name, min, max, digits, start }) => {
   const slider = control(name, "input", { type: "range", min, max, step: `1e-${digits}`, defaultValue: start });
   add(slider.parentNode, "output", { ariaLive: "off" });
   return slider;
 });
+const point = () => sliders.map((slider) => slider.valueAsNumber);
+
+// Under a conditioned prior each class has draws of its own.
+const draws = () => settings.draws.filter((_, n) => !settings.drawClasses || settings.drawClasses[n] === chosenClass.selectedIndex);
 
 function latents() {
-  const number = Math.min(settings.draws.length, Math.max(1, Math.round(chosenDraw?.valueAsNumber) || 1));
-  const z = chosenDraw ? Float32Array.from(settings.draws[number - 1]) : new Float32Array(sliders.length);
-  settings.sliders.forEach(({ first, count }, k) => {
-    for (let i = first; i < first + count; i++) z[i] += sliders[k].valueAsNumber;
+  const z = chosenDraw ? Float32Array.from(draws()[drawn]) : new Float32Array(sliders.length);
+  settings.sliders.forEach(({ first, count, stride }, k) => {
+    for (let i = 0; i < count; i++) z[first + i * stride] += sliders[k].valueAsNumber;
   });
   return z;
 }
@@ -52,13 +54,32 @@ function condition() {
   return Float32Array.from(contexts, (field) => field.valueAsNumber || 0);
 }
 
-function draw() {
-  const every = [...settings.draws.keys()];
-  const suited = every.filter((n) => settings.drawClasses?.[n] === chosenClass?.selectedIndex);
-  const among = suited.length ? suited : every, n = among[Math.floor(Math.random() * among.length)];
-  if (chosenDraw) chosenDraw.value = n + 1;
-  settings.sliders.forEach(({ first }, k) => (sliders[k].value = chosenDraw ? 0 : settings.draws[n][first]));
+function move(to) {
+  to.forEach((value, k) => (sliders[k].value = value));
   update();
+}
+
+function reset() {
+  move(settings.sliders.map(({ first, start }) => (chosenDraw || drawn < 0 ? start : draws()[drawn][first])));
+}
+
+// Draws are taken in turn, so none comes again before all have been shown.
+function choose(position) {
+  drawn = position % draws().length;
+  if (chosenDraw) Object.assign(chosenDraw, { max: draws().length, value: drawn + 1 });
+  reset();
+}
+
+function readDraw() {
+  const number = Math.round(chosenDraw.valueAsNumber);
+  if (!Number.isNaN(number)) drawn = Math.min(draws().length, Math.max(1, number)) - 1;
+}
+
+// The browser takes over a touch that turns out to be a swipe. By then it may have moved a slider or the marker.
+function undoSwipes() {
+  let before = null;
+  $("fieldset").addEventListener("pointerdown", () => (before = point()), { capture: true });
+  $("fieldset").onpointercancel = () => before && move(before);
 }
 
 // ---- The result
@@ -77,6 +98,27 @@ function showImage(values) {
   Object.assign($("#picture"), { width, height }).getContext("2d").putImageData(image, 0, 0);
 }
 
+function showLines(values) {
+  const [steps, channels] = settings.shape, [width, height] = [640, 480], lane = height / channels;
+  const pen = Object.assign($("#picture"), { width, height, className: "lines" }).getContext("2d");
+  Object.assign(pen, { strokeStyle: colour(0), fillStyle: "#888", lineWidth: 2.5, font: "20px system-ui", textBaseline: "top" });
+  settings.lines.forEach(({ name, low, high }, c) => {
+    pen.beginPath();
+    for (let t = 0; t < steps; t++) {
+      const share = (values[t * channels + c] - low) / (high - low || 1);
+      pen.lineTo((width * t) / (steps - 1 || 1), lane * (c + 0.95 - 0.9 * share));
+    }
+    pen.stroke();
+    pen.fillText(name, 0, lane * c);
+  });
+}
+
+// A result that is too tall to stay in view beside the controls scrolls with the page, so that no row is hidden.
+function pin() {
+  const share = matchMedia("(max-width: 40rem)").matches ? 0.38 : 1;
+  $("#result").classList.toggle("pinned", $("#result").offsetHeight <= share * innerHeight);
+}
+
 function cellText(value, { kind, levels, suffix }) {
   const iso = () => new Date(1000 * value).toISOString();
   if (kind === "empty" || Number.isNaN(value)) return "";
@@ -92,7 +134,7 @@ function showTable(values) {
     add(table, "caption", { textContent: `The first ${columns.length} of ${values.length} columns` });
   }
   columns.forEach((column, k) => {
-    const row = add(table, "tr"), className = column.kind === "category" ? "text" : "";
+    const row = add(table, "tr"), className = column.kind === "real" ? "" : "text";
     add(row, "th", { scope: "row", textContent: column.name });
     add(row, "td", { className, textContent: cellText(values[k], column) });
   });
@@ -111,7 +153,9 @@ async function update() {
       stale = false;
       const z = latents(), y = condition(), inputs = { input: new ort.Tensor(z, [1, z.length]) };
       if (y.length) inputs.y = new ort.Tensor(y, [1, y.length]);
-      (settings.columns ? showTable : showImage)((await session.run(inputs)).output.data);
+      const show = settings.columns ? showTable : settings.lines ? showLines : showImage;
+      show((await session.run(inputs)).output.data);
+      pin();
     }
   } catch (error) {
     say(`The decoder failed. (${error.message ?? error})`, "failed");
@@ -123,7 +167,6 @@ async function update() {
 // ---- The map of two latents
 
 const map = $("#map"), [across, up] = settings.sliders;
-const point = () => sliders.map((slider) => slider.valueAsNumber);
 
 function colour(code) {
   const palette = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"];
@@ -132,29 +175,18 @@ function colour(code) {
 
 function showMap() {
   const pen = map.getContext("2d"), { points, codes, classes, note } = settings.map;
-  const circle = ([x, y], radius) => {
-    const [right, down] = [(x - across.min) / (across.max - across.min), (up.max - y) / (up.max - up.min)];
-    pen.beginPath();
-    pen.arc(right * map.width, down * map.height, radius, 0, 2 * Math.PI);
-  };
+  const shares = ([x, y]) => [(x - across.min) / (across.max - across.min), (up.max - y) / (up.max - up.min)];
   pen.clearRect(0, 0, map.width, map.height);
   points.forEach((dot, i) => {
     if (classes && classes[i] !== chosenClass.selectedIndex) return; // the decoder would draw it as another class
     pen.fillStyle = colour(codes?.[i] ?? 0);
-    circle(dot, 3);
+    pen.beginPath();
+    pen.arc(...shares(dot).map((share) => share * map.width), 3, 0, 2 * Math.PI);
     pen.fill();
   });
-  for (const [strokeStyle, lineWidth] of [["#fff", 9], ["#000", 4]]) {
-    Object.assign(pen, { strokeStyle, lineWidth });
-    circle(point(), 12);
-    pen.stroke();
-  }
+  const [left, top] = shares(point()).map((share) => `${100 * share}%`);
+  Object.assign($("#marker").style, { left, top });
   $("#note").textContent = classes ? `The dots are the rows of class ${chosenClass.selectedOptions[0].text}.` : note;
-}
-
-function move(to) {
-  to.forEach((value, k) => (sliders[k].value = value));
-  update();
 }
 
 function setUpMap() {
@@ -164,23 +196,20 @@ function setUpMap() {
   settings.map.legend.forEach((textContent, code) =>
     add($("#legend"), "li", { textContent }).style.setProperty("--colour", colour(code)));
 
-  let before = null; // where the point was when the drag began
-  map.onpointerdown = (event) => {
+  const plane = $("#plane");
+  plane.onpointerdown = (event) => {
     if (event.button !== 0 || event.ctrlKey) return;
-    before = point();
-    map.setPointerCapture(event.pointerId);
-    map.onpointermove(event);
+    plane.setPointerCapture(event.pointerId);
+    plane.onpointermove(event);
   };
-  map.onpointermove = (event) => {
-    if (!before) return;
+  plane.onpointermove = (event) => {
+    if (!plane.hasPointerCapture(event.pointerId)) return;
     const box = map.getBoundingClientRect();
     move([
       across.min + ((across.max - across.min) * (event.clientX - box.left)) / box.width,
       up.max - ((up.max - up.min) * (event.clientY - box.top)) / box.height,
     ]);
   };
-  map.onpointercancel = () => before && move(before); // the touch turned out to be a swipe, which scrolls
-  map.onlostpointercapture = () => (before = null);
   map.onkeydown = (event) => {
     const signs = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[event.key];
     if (!signs || event.altKey || event.ctrlKey || event.metaKey) return;
@@ -191,11 +220,8 @@ function setUpMap() {
 
 // ---- The runtime
 
-function bytes(base64) {
-  const text = atob(base64), array = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) array[i] = text.charCodeAt(i);
-  return array;
-}
+const bytes = (base64) =>
+  Uint8Array.fromBase64?.(base64) ?? Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
 
 function address(source, type) {
   return source.startsWith("base64:") ? URL.createObjectURL(new Blob([bytes(source.slice(7))], { type })) : source;
@@ -222,12 +248,17 @@ function sayNotLoaded(cause) {
 document.title = $("h1").textContent = settings.title;
 $("#picture").hidden = Boolean(settings.columns);
 $("figure").hidden = !settings.map;
-$("#controls").oninput = update;
-$("#controls").onsubmit = (event) => event.preventDefault();
-$("#draw").onclick = draw;
-if (chosenClass && settings.classIsInLatents) chosenClass.onchange = draw;
-$("#reset").onclick = () => { $("#controls").reset(); update(); };
+$("fieldset").oninput = ({ target }) => {
+  if (target === chosenDraw) readDraw();
+  update();
+};
+$("#draw").onclick = () => choose(drawn + 1);
+$("#reset").onclick = reset;
+if (chosenDraw) Object.assign(chosenDraw, { max: draws().length, onchange: () => (chosenDraw.value = drawn + 1) });
+if (settings.drawClasses) chosenClass.onchange = () => choose(Math.max(drawn, 0));
 if (settings.map) setUpMap();
+onresize = pin;
+undoSwipes();
 update();
 
 const alarm = setTimeout(sayNotLoaded, 1000 * PATIENCE, `no answer in ${PATIENCE} seconds; the page keeps waiting`);

@@ -17,18 +17,34 @@ from ..inference import verbs
 from ..inference.latents import centre
 from ..inference.tracer import Tracer
 from ..limits import integer
-from ..runtime import cpu_by_default, isolated, running, seeded
+from ..priors.outline import Outline
+from ..runtime import cpu_by_default, first_tensor, isolated, running, seeded
 from ..vae import VAE
 
 PARTS = ("decoder", "encoder", "generator")
 MAX_BYTES = 2**31 - 2**24  #: protobuf, the format of an ONNX file, holds at most 2 GiB. This leaves room for the graph
 
 
-class _Part(nn.Module):
-    """One of `PARTS` as a function of tensors."""
+def sketched(vae: VAE, z: Tensor, y: Tensor | None) -> Tensor | int:
+    """What the outlines of these latents add to their grids, under a prior that has a sketch for them."""
+    prior: Any = vae.prior
+    lacks_y = (
+        "prior" in vae.config.conditioned and "decoder" not in vae.config.conditioned
+    )  # a decoder's graph has none
+    if lacks_y or not isinstance(getattr(prior, "outline", None), Outline):
+        return 0
+    anchor = first_tensor(prior)
+    y = prior.scaled(y.to(anchor) if y is not None and "prior" in vae.config.conditioned else None)
+    found = prior.outline.sketch(z[:, prior.outline.cells :].to(anchor), y).flatten(1).to(z)
+    return torch.cat([found, torch.zeros_like(z[:, prior.outline.cells :])], 1)
 
-    def __init__(self, vae: VAE, part: str):
+
+class _Part(nn.Module):
+    """One of `PARTS` as a function of tensors. If it `sketches`, it adds the outline's sketch to the grid."""
+
+    def __init__(self, vae: VAE, part: str, sketches: bool):
         super().__init__()
+        self.sketches = sketches
         self.vae, self.part = copy.deepcopy(vae).cpu().float(), part
         self.eval()
         if part != "encoder":
@@ -47,6 +63,7 @@ class _Part(nn.Module):
             return centre(self.vae.run_encoder(value, y), self.latent).float()
         if self.part == "generator" and (push := from_normal(self.vae.run_prior(y))):
             value = push(value)
+        value = value + sketched(self.vae, value, y) if self.sketches else value
         value = value.reshape(-1, self.vae.shape[0], self.vae.latent) if self.vae.config.stepwise else value
         return point_estimate(self.vae.run_decoder(value, y))
 
@@ -101,7 +118,7 @@ def onnx(vae: VAE, path: files.PathLike, part: str = "decoder", *, opset: int = 
     return files.write(path, graph(vae, part, opset))
 
 
-def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
+def graph(vae: VAE, part: str, opset: int = 13, *, sketches: bool = False) -> bytes:
     """The content of the file that `onnx` writes."""
     if part not in PARTS:
         raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
@@ -123,7 +140,7 @@ def graph(vae: VAE, part: str, opset: int = 13) -> bytes:
     with torch.no_grad(), isolated(), seeded(0), warnings.catch_warnings(), silent:
         # The tracer's warnings are about constants that it folds; the comparison below is the real check.
         warnings.simplefilter("ignore")
-        module, buffer = _Part(vae, part), io.BytesIO()
+        module, buffer = _Part(vae, part, sketches), io.BytesIO()
         if vae.overrides_statement() and not module.follows_the_model():
             raise ValueError(
                 f"cannot export the {part}: the model and guide of {type(vae).__name__} do more there than call "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
-from ..runtime import cpu_by_default, first_tensor, seeded
+from ..runtime import cpu_by_default, first_tensor, running, seeded
 from ..vae import VAE
 from .controls import describe
 from .graphs import graph
@@ -48,8 +48,8 @@ def explorer(
         raise ValueError("the explorer cannot show a model with both classes and a context")
     if class_names is not None and len(class_names) < vae.classes:
         raise ValueError(f"class_names has {len(class_names)} names, but the model has {vae.classes} classes")
-    model = graph(vae, "decoder")
-    with seeded(0, first_tensor(vae).device):
+    model = graph(vae, "decoder", sketches=True)
+    with seeded(0, first_tensor(vae).device), running(vae):
         settings = describe(vae, data, class_names)
     settings |= {"title": str(title), "model": base64.b64encode(model).decode(), "runtime": _runtime(runtime)}
     # Inside a script element only "<" can end the text, and the page shows each string as text content.

@@ -122,9 +122,12 @@ class StepAnomalies(Anomalies):
 
     def of_rows(self, batch: Batch) -> Tensor:
         excess = self._excess(batch)
-        return excess.nansum((1, 2)) / (self.variance / self._units() ** 2 * ~excess.isnan()).sum((1, 2)).sqrt().clamp(
-            min=1e-9
-        )
+        sums, variances = excess.nansum(1), self.variance / self._units() ** 2 * (~excess.isnan()).sum(1)
+        if self.tracer.model.config.stepwise:  # the latents tell of all channels, so they weigh as much as those
+            weight = math.sqrt(max(1, sums.shape[1] - 1))
+            sums[:, -1] *= weight
+            variances[:, -1] *= weight**2
+        return sums.sum(1) / variances.sum(1).sqrt().clamp(min=1e-9)
 
     def of_cells(self, batch: Batch) -> Tensor:
         return self._excess(batch)[..., :-1].reshape(batch.x.shape)

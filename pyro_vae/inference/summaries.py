@@ -17,9 +17,9 @@ def stretched(z: Tensor, x: Tensor, steps: int) -> Tensor:
 
 
 def shortened(model: Model, z: Tensor, x: Tensor | None = None) -> Tensor:
-    """A short vector for each embedding. Of latents for each step it has their means, spreads and usual changes."""
+    """A short vector for each embedding: its outline or, of latents for each step, their means, spreads and changes."""
     if not model.config.stepwise:
-        return z
+        return z[:, -model.config.outline :] if model.config.outline and z.shape[1] == model.latent else z
     z = z.unflatten(1, (-1, model.latent))
     lengths = z.new_full((len(z), 1), z.shape[1]) if x is None else _lengths(x)
     inside = (torch.arange(z.shape[1], device=z.device) < lengths)[..., None]

@@ -18,6 +18,7 @@ from ..backends.kernels import FastProducts
 from ..data import Batch, Rows, Schema, open_rows
 from ..data.schema import move
 from ..distributions import Incomplete, bounds, from_normal, point_estimate
+from ..distributions.tempering import tempered
 from ..model import Model
 from ..parts.past import trained_by_pyro
 from ..parts.sites import left_out
@@ -217,14 +218,25 @@ class Tracer:
         run = Run({}, self.prior_sites(len(z), y, z), self.structure.plates, 1, len(z))
         return torch.stack([run.density(site)[0] for site in run.model.values()]).sum(0)
 
-    def decode(self, z: Tensor | int, y: Tensor | None, *, x: Tensor | None = None, sample: bool = False) -> Tensor:
+    def decode(
+        self,
+        z: Tensor | int,
+        y: Tensor | None,
+        *,
+        x: Tensor | None = None,
+        sample: bool = False,
+        temperature: float = 1,
+    ) -> Tensor:
         """The mean of the data, or a draw of it, at the embeddings `z` or at that many draws from the prior.
 
         A reconstruction passes `x`, since a model may read it, for a row's total say.
         """
         name = self.data_site()
+        tempering = None if temperature == 1 else (temperature, first_tensor(self.model))
         rows, fixed = (z, None) if isinstance(z, int) else (len(z), z)
-        with _Steering(self.structure, rows, fixed, at_centres=fixed is not None, data_mean=not sample) as steering:
+        with _Steering(
+            self.structure, rows, fixed, at_centres=fixed is not None, data_mean=not sample, tempering=tempering
+        ) as steering:
             if x is None:
                 self._generate(rows, y)
             else:
@@ -322,6 +334,7 @@ class _Steering(Messenger):
         at_centres: Give any other latent its centre, and not a draw.
         data_mean: Find the data's mean, and do not draw it.
         until: End the run once these sites have been seen.
+        tempering: The spread of the noise from which any other latent is drawn, and a tensor of its dtype and device.
     """
 
     def __init__(
@@ -333,9 +346,10 @@ class _Steering(Messenger):
         at_centres: bool = False,
         data_mean: bool = False,
         until: set[str] | None = None,
+        tempering: tuple[float, Tensor] | None = None,
     ):
         super().__init__()
-        self.structure, self.rows = structure, rows
+        self.structure, self.rows, self.tempering = structure, rows, tempering
         self.at_centres, self.data_mean, self.until = at_centres, data_mean, until
         self.fixed = structure.split(z) if isinstance(z, Tensor) else z or {}
         self.sites: dict[str, Site] = {}
@@ -353,6 +367,8 @@ class _Steering(Messenger):
             site["value"] = (structure.latents | structure.undrawn)[name].project(distribution, numbers)
         elif self.at_centres and (latent := structure.latents.get(name) or structure.undrawn.get(name)):
             site["value"] = centre(distribution, latent)
+        elif self.tempering and name in structure.latents | structure.undrawn:
+            site["value"] = tempered(distribution, *self.tempering)
 
     def _pyro_post_sample(self, site: Site) -> None:
         self.sites[site["name"]] = site

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -25,6 +26,7 @@ from ..runtime import CPU, first_tensor, is_ours, running, setting, warn
 from . import completion, conditioning, labels
 from .anomalies import Anomalies, StepAnomalies
 from .estimates import active_units, check_normalised, check_rows_apart
+from .noise import through_noise
 from .relabelling import Changes, Relabelling
 from .report import Report, make_report
 from .tracer import CPU_CELLS, Tracer
@@ -254,7 +256,9 @@ def by_copy(rows: Cells) -> list[Cells]:
     return list(rows.unbind(1)) if isinstance(rows, Tensor) else [list(copy) for copy in zip(*rows, strict=True)]
 
 
-def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callable[[Any], Any] | None) -> Cells:
+def sample(
+    model: Model, count: int, y: Tensor | None, given: Any, where: Callable[[Any], Any] | None, temperature: float = 1
+) -> Cells:
     """Draws from the model in which some columns have the `given` values, and for which `where` is true."""
     if not isinstance(given, Mapping):
         raise TypeError('given must be a dict of columns and their values, such as {"job": "fixed"}')
@@ -262,6 +266,8 @@ def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callab
         raise TypeError('where must be a function of the rows, such as lambda rows: rows["age"] > 60')
     if given and model.schema.ragged:
         raise ValueError("given fixes the columns of a table. For rows with steps use where, or impute with draws")
+    if given and temperature != 1:
+        raise ValueError("given weighs draws by the model's own density, so it takes no temperature: use where")
     if given and not model.missing:
         raise ValueError("given needs a model built with missing=True, as VAE.from_data builds one for a table")
     if (given or where) and model.schema.unlabelled(y) is not None:
@@ -271,7 +277,7 @@ def sample(model: Model, count: int, y: Tensor | None, given: Any, where: Callab
     def draw(places: Tensor) -> Cells:
         own_y = y if y is None or len(y) == 1 else y[places]
         if partial is None:
-            return decode(model, len(places), own_y, sample=True)
+            return decode(model, len(places), own_y, sample=True, temperature=temperature)
         x, cells = partial
         return _blank_unknown(model, _sample_given(model, len(places), x if len(x) == 1 else x[places], own_y, cells))
 
@@ -329,7 +335,7 @@ def chosen_y(model: Model, y: Any, count: int, *, partial: bool = False) -> Tens
     return y
 
 
-def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = False) -> Cells:
+def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = False, temperature: float = 1) -> Cells:
     """The mean of the data, or a draw of it, at each of the embeddings `z`, or at that many draws from the prior."""
     tracer, anchor = Tracer(model), first_tensor(model)
     count = z if isinstance(z, int) else len(z)
@@ -342,7 +348,9 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
 
     def compute(rows: slice) -> Tensor:
         latents = rows.stop - rows.start if isinstance(z, int) else z[rows].to(anchor)
-        found = tracer.decode(latents, y if y is None or len(y) == 1 else y[rows], sample=sample)
+        found = tracer.decode(
+            latents, y if y is None or len(y) == 1 else y[rows], sample=sample, temperature=temperature
+        )
         bar.update(len(found))
         return found
 
@@ -357,7 +365,7 @@ def decode_given(model: Model, z: Any, y: Any) -> Cells:
     """`decode`, for the embeddings and the `y` of a caller."""
     size, z = Tracer(model).structure.size, take(as_array(z))
     if model.config.grid and z.shape[-3:] == model.config.grid:
-        z = z.flatten(-3)
+        z = F.pad(z.flatten(-3), (0, model.config.outline))
     if z.shape != (size,) and z.shape[1:] != (size,) and not (size == 1 and z.ndim < 2):
         raise ValueError(f"z has shape {tuple(z.shape)}, but must have {size} columns, as embed gives them")
     if not z.isfinite().all():
@@ -410,8 +418,11 @@ def interpolate(model: Model, a: Any, b: Any, steps: int) -> Cells:
     z = torch.cat(
         [site.between(start[name], stop[name], fractions) for name, site in tracer.structure.latents.items()], 1
     )
-    first, last = ends[0].y, ends[1].y
-    if first is None or last is None or torch.equal(first, last):
-        return decode(model, z, first)
-    first, last = (model.schema.one_hot(y, anchor.dtype) for y in (first, last))
-    return decode(model, z, first + fractions * (last - first))
+    y, last = ends[0].y, ends[1].y
+    if y is not None and last is not None and not torch.equal(y, last):
+        y, last = (model.schema.one_hot(own, anchor.dtype) for own in (y, last))
+        y = y + fractions * (last - y)
+    if model.config.grid and not model.overrides_statement():  # a straight line would only cross-fade two pictures
+        with running(model), FastProducts():
+            z = through_noise(model, z, y)
+    return decode(model, z, y)

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from ..data import Schema
 from ..distributions import flattened, observed
+from ..distributions.grids import with_outline
 from ..limits import MAX_GRID, MAX_LATENT, allowance, integer, sizes
 from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
 from ..runtime import callers_device, first_tensor, on_its_device, running, seeded, signature
@@ -34,10 +35,11 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     if isinstance(specs["net"], nn.Module):
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
     latent, stepwise = _steps(specs["latent"], specs["prior"], schema)
-    grid = _grid(latent)
+    outline, grid = _grid(latent)
     net = specs["net"] or ("conv" if len(shape) in (2, 3) and (grid or math.prod(shape) > 2048) else "resmlp")
     net = specs["net"] or "steps" if schema.ragged else net
     extras = _extras(schema, grid) | ({"stepwise": True} if stepwise else {})
+    extras |= {"outline": outline} if outline else {}
     decoding = Recipe(DECODERS, specs["decoder"], shape, extras)
     conditioned = _conditioned(specs["conditioned"], Recipe(PRIORS, specs["prior"], shape, extras), decoding, schema)
     contexts = _contexts(conditioned, schema)
@@ -51,7 +53,11 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     if latent is None and stepwise:
         raise ValueError("pass latent, the size of z at each step")
     latent = _latent(given, shape, contexts) if latent is None else latent
-    latent = math.prod(grid) if grid else integer("latent", latent, 1, MAX_LATENT)
+    if outline and "encoder" not in given and not recipes["encoder"].takes("outline"):
+        raise ValueError(
+            "with an outline among the latents, the encoder must be 'outlined', or take outline as it does"
+        )
+    latent = math.prod(grid) + outline if grid else integer("latent", latent, 1, MAX_LATENT)
     offers = {"net": recipes["net"], "missing": schema.missing}
     with allowance():
         encoder = recipes["encoder"](shape, latent, context=contexts["encoder"], **offers)
@@ -64,7 +70,9 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     for kind, part in parts.items():
         past_of(part if kind in given else part.to(anchor))  # from now on its state dict tells it
     descriptions: dict[str, Any] = {kind: recipe.describe() for kind, recipe in recipes.items()}
-    config = Config(latent, described, **descriptions, conditioned=conditioned, grid=grid, stepwise=stepwise)
+    config = Config(
+        latent, described, **descriptions, conditioned=conditioned, grid=grid, outline=outline, stepwise=stepwise
+    )
     check(parts, config, schema)
     return parts, config
 
@@ -83,13 +91,16 @@ def _steps(latent: Any, prior: Spec, schema: Schema) -> tuple[Any, bool]:
     return latent, stepwise
 
 
-def _grid(latent: Any) -> tuple[int, ...]:
+def _grid(latent: Any) -> tuple[int, tuple[int, ...]]:
+    """The size of the outline and the shape of the grid, where `latent` has them."""
     if not isinstance(latent, (tuple, list)):
-        return ()
+        return 0, ()
+    if len(latent) == 2 and isinstance(latent[1], (tuple, list)):
+        return integer("the outline's latents", latent[0], 2, 256), _grid(latent[1])[1]
     if len(grid := sizes("latent", latent)) != 3:
         raise ValueError(f"latent must be an integer, or (channels, height, width) for a grid, not {latent!r}")
     integer("the number of latents on a grid", math.prod(grid), 1, MAX_GRID)
-    return grid
+    return 0, grid
 
 
 def _conditioned(names: Any, prior: Recipe, decoder: Recipe, schema: Schema) -> tuple[str, ...]:
@@ -121,13 +132,11 @@ def build_prior(
     stepwise: bool,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A prior for this encoder, and its description."""
-    contexts = _contexts(conditioned, schema)
-    recipe = Recipe(
-        PRIORS,
-        spec,
-        schema.shape,
-        _extras(schema, grid) | ({"context": contexts["prior"]} if contexts["prior"] else {}),
-    )
+    contexts, outline = _contexts(conditioned, schema), latent - math.prod(grid) if grid else 0
+    occasional = {name: size for name, size in (("context", contexts["prior"]), ("outline", outline)) if size}
+    recipe = Recipe(PRIORS, spec, schema.shape, _extras(schema, grid) | occasional)
+    if "grid" in recipe.wants and "outline" not in recipe.wants:  # it knows only the grid
+        latent -= outline
     if contexts["prior"] and not isinstance(spec, nn.Module) and "context" not in recipe.wants:
         raise ValueError(
             f"the prior {recipe.label!r} cannot be conditioned, since it takes no context: choose another, "
@@ -189,6 +198,7 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
         if not isinstance(found, Distribution):
             raise ValueError(f"the {kind} must return a distribution, not a {type(found).__name__}")
         found = found if kind == "decoder" else flattened(found, config.grid)
+        found = with_outline(found, config.outline, latent) if kind == "prior" else found
         if (found.batch_shape, found.event_shape) != (Size(batch), Size(event)):
             raise ValueError(
                 f"the {kind} gives batch shape {tuple(found.batch_shape)} and event shape "
@@ -219,4 +229,4 @@ def check(parts: dict[str, nn.Module], config: Config, schema: Schema) -> None:
                 return
             z = z[:, 0] if steps else z
             distribution = expect("prior", call_prior(prior, y, z.dtype), () if y is None else (rows,), (latent,))
-            (own_loss(prior, y, z.dtype) or distribution.log_prob)(z)
+            (own_loss(prior, y, z.dtype, getattr(distribution, "cells", None)) or distribution.log_prob)(z)

@@ -22,6 +22,7 @@ class Config:
         net: The network inside the built-in encoder and decoder.
         conditioned: The parts that see `y`, if the model has one.
         grid: The channels, height and width of the latents, if they lie on a grid. Inside the model z is flat.
+        outline: How many more latents follow those of the grid, for the picture as a whole.
         stepwise: Whether each step of a row has a z of its own.
         constructor: For a subclass with an `__init__` of its own, the plain `arguments` of that, and the names of
             the others as `given`.
@@ -34,12 +35,15 @@ class Config:
     net: dict[str, Any]
     conditioned: tuple[str, ...]
     grid: tuple[int, ...] = ()
+    outline: int = 0
     stepwise: bool = False
     constructor: dict[str, Any] | None = None
 
     @property
     def as_latent(self) -> Any:
         """The argument `latent` that gives these latents."""
+        if self.outline:
+            return self.outline, self.grid
         return self.grid or ((None, self.latent) if self.stepwise else self.latent)
 
 

@@ -47,13 +47,19 @@ def one_for_each(kind: str, found: Any, shape: Size) -> Tensor:
     return found
 
 
-def own_loss(prior: nn.Module, y: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
-    """The prior's `loss` as a function of z, if it has one. It is given flat rows, whatever axes z has."""
+def own_loss(
+    prior: nn.Module, y: Tensor | None, dtype: torch.dtype, size: int | None = None
+) -> Callable[[Tensor], Tensor] | None:
+    """The prior's `loss` as a function of z, if it has one. It is given flat rows, whatever axes z has.
+
+    With a `size`, it gets only so many of the first latents.
+    """
     if (loss := loss_of(prior)) is None:
         return None
 
     def of_rows(z: Tensor) -> Tensor:
         rows = z.reshape(-1, z.shape[-1])
+        rows = rows if size in (None, z.shape[-1]) else rows[:, :size]
         context = () if y is None else (cast(prior, y, dtype).expand(*z.shape[:-1], -1).reshape(len(rows), -1),)
         return one_for_each("prior", loss(rows, *context), rows.shape[:1]).reshape(z.shape[:-1])
 

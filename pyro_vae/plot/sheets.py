@@ -13,6 +13,7 @@ from ..data.containers import as_array, take
 from ..distributions import from_normal
 from ..inference import verbs
 from ..inference.estimates import ACTIVE, activity
+from ..inference.noise import with_other_outlines
 from ..inference.tracer import Tracer
 from ..limits import integer
 from ..model import Model
@@ -113,6 +114,7 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
     """One example, decoded with each active latent varied in turn over the quantiles of its prior.
 
     A sheet has a row for each latent, the most active first. Rows that are not images get a chart of the first ten.
+    If the latents have an outline, only that is varied, and the grid follows it.
     """
     tracer, steps, device = Tracer(vae), integer("steps", steps, 2, 100), first_tensor(vae).device
     batch = verbs.one_example(tracer, "example", example)
@@ -124,15 +126,21 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
         size = vae.latent if vae.config.stepwise else tracer.structure.size  # a latent of each step moves in all
         shares = activity(tracer, some).reshape(-1, size).mean(0)
         draws, z = verbs.prior_draws(vae, 1000, y).reshape(-1, size), tracer.embed_evenly(batch).cpu()
+    if vae.config.outline:
+        shares[: -vae.config.outline] = 0
     most = min(6, charts.STRIPS // steps) if vae.schema.ragged else MAX_TILES // steps
     latents = shares.argsort(descending=True)[: min(int((shares > ACTIVE).sum()), most)].tolist()
     if not latents:
         raise ValueError("no latent is active, so there is nothing to vary: the model ignores z, or is not trained")
-    z = z.repeat(len(latents), steps, 1)
+    start, z = z, z.repeat(len(latents), steps, 1)
     for row, latent in enumerate(latents):
         own, values = z[row, :, latent::size], draws[: 2**20, latent].quantile(torch.linspace(0.02, 0.98, steps).to(z))
         own += values[:, None] - own.mean(1, keepdim=True)
-    x = verbs.decode(vae, z.flatten(0, 1), y)
+    z = z.flatten(0, 1)
+    if vae.config.outline:
+        with running(vae):
+            z = with_other_outlines(vae, start.to(device), z.to(device), y)
+    x = verbs.decode(vae, z, y)
     if vae.schema.ragged:
         return charts.strips(vae, x, steps)
     if not vae.schema.has_pictures:

@@ -1,6 +1,7 @@
 """A continuous flow that is trained by flow matching."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..parts.network import ContextPart, Shape
 from ..registry import register_prior
 from ..runtime import uses_bf16
 from .grid_velocity import GridVelocity
+from .outline import Outline, OutlineFirst
 
 END = math.pi / 2  #: the time at which the noise has become the latents
 SMALL_GRID = 128  #: a grid with no more latents than this is treated as a vector
@@ -29,7 +31,8 @@ class FlowMatching(ContextPart):
 
     The field learns to predict the motion of u(t) = cos(t)·noise + sin(t)·z. For normal z it is zero, which is
     where it starts. Draws and densities come from its ODE, with the exact divergence. On a grid of more than 128
-    latents the field is a U-net, and there is no density.
+    latents the field is a U-net, and there is no density. An outline has a `maf`, and gives a sketch of the grid,
+    which the field sees and corrects.
 
     Args:
         width: The width of the field's two hidden layers, or the channels of the U-net's finest stage.
@@ -38,13 +41,22 @@ class FlowMatching(ContextPart):
     """
 
     def __init__(
-        self, latent: int, width: int = 512, steps: int = 8, draws: int = 2, context: int = 0, grid: Shape = ()
+        self,
+        latent: int,
+        width: int = 512,
+        steps: int = 8,
+        draws: int = 2,
+        context: int = 0,
+        grid: Shape = (),
+        outline: int = 0,
     ):
         super().__init__(context)
         self.steps, self.draws = integer("steps", steps, 1, 1000), integer("draws", draws, 1, 1000)
+        self.outline = Outline(outline, grid, context, min(256, 4 * width), 0.1) if outline else None
+        latent -= outline
         self.field: Velocity | GridVelocity
         if math.prod(grid) > SMALL_GRID:
-            self.field = GridVelocity(grid, integer("width", width), context)
+            self.field = GridVelocity(grid, integer("width", width), context, bool(outline))
         else:
             self.field = Velocity(latent, integer("width", width), context)
         # The field works on standardised latents, since an encoder that was trained already may use any scale.
@@ -63,20 +75,26 @@ class FlowMatching(ContextPart):
 
     def forward(self, y: Tensor | None = None) -> Distribution:
         y = self.scaled(y)
-        zeros = torch.zeros_like(self.loc).expand(*(() if y is None else y.shape[:-1]), -1)
-        return NormalizingFlow(_ToNoise(self, y), DiagNormal(zeros, zeros + 1))
+        size = len(self.loc) + (self.outline.size if self.outline else 0)
+        zeros = self.loc.new_zeros(*(() if y is None else y.shape[:-1]), size)
+        transform = OutlineFirst(self.outline, y, partial(_ToNoise, self)) if self.outline else _ToNoise(self, None, y)
+        return NormalizingFlow(transform, DiagNormal(zeros, zeros + 1))
 
     def loss(self, z: Tensor, y: Tensor | None = None) -> Tensor:
-        """Half the squared error of the field, for each row."""
-        log_scale = bound(self.log_scale, 8)
+        """Half the squared error of the field, for each row, and minus the log-density of any outline."""
+        log_scale, y, sketch, surprise = bound(self.log_scale, 8), self.scaled(y), None, 0
+        if self.outline:
+            z, outline = z.split([self.outline.cells, self.outline.size], -1)
+            sketch, surprise = self.outline.sketch(outline, y), -self.outline.flow(y).log_prob(outline)
+            z, sketch = z - sketch.flatten(1), sketch.detach()
         u = (z - self.loc) / log_scale.exp()
         misfit = (u.square() / 2 + log_scale).sum(-1)  # of the normal that standardises; it adds only its gradient
         u = u.detach().expand(self.draws, *u.shape)
         # Late times are drawn more often, since there is most to learn where the noise is low.
         time, noise = END * torch.rand_like(u[..., :1]).sqrt(), torch.randn_like(u)
-        velocity, _ = self.field(time.cos() * noise + time.sin() * u, time, self.scaled(y))
+        velocity, _ = self.field(time.cos() * noise + time.sin() * u, time, y, sketch=sketch)
         error = velocity - (time.cos() * u - time.sin() * noise)
-        return error.square().sum(-1).mean(0) / 2 + (misfit - misfit.detach())
+        return error.square().sum(-1).mean(0) / 2 + (misfit - misfit.detach()) + surprise
 
 
 class Velocity(Net):
@@ -102,9 +120,9 @@ class Velocity(Net):
         return self.second.weight * (self.first.weight @ self.last.weight).T
 
     def forward(  # type: ignore[override]
-        self, u: Tensor, time: Tensor, y: Tensor | None, paths: Tensor | None = None
+        self, u: Tensor, time: Tensor, y: Tensor | None, paths: Tensor | None = None, sketch: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The velocity and, given `paths()`, its divergence."""
+        """The velocity and, given `paths()`, its divergence. So small a grid does without seeing its sketch."""
         features = torch.cat([(time * self.frequencies).cos(), (time * self.frequencies).sin()], -1)
         if y is not None:
             features = torch.cat(broadcast(features, y, ignore=1), -1)
@@ -133,18 +151,19 @@ class _ToNoise(Transform):
     domain = codomain = constraints.real_vector
     bijective = True
 
-    def __init__(self, prior: FlowMatching, y: Tensor | None):
+    def __init__(self, prior: FlowMatching, sketch: Tensor | None, y: Tensor | None):
         super().__init__()
+        self.sketch, self.loc = sketch, prior.loc if sketch is None else prior.loc + sketch.flatten(1)
         self.prior, self.y, self.log_scale = prior, y, bound(prior.log_scale, 8)
 
     def _call(self, z: Tensor) -> Tensor:
-        return self._integrate((z - self.prior.loc) / self.log_scale.exp(), END, 0)[0]
+        return self._integrate((z - self.loc) / self.log_scale.exp(), END, 0)[0]
 
     def _inverse(self, noise: Tensor) -> Tensor:
-        return self.prior.loc + self.log_scale.exp() * self._integrate(noise, 0, END)[0]
+        return self.loc + self.log_scale.exp() * self._integrate(noise, 0, END)[0]
 
     def call_and_ladj(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        noise, change = self._integrate((z - self.prior.loc) / self.log_scale.exp(), END, 0, self.prior.field.paths())
+        noise, change = self._integrate((z - self.loc) / self.log_scale.exp(), END, 0, self.prior.field.paths())
         return noise, change - self.log_scale.sum()
 
     def log_abs_det_jacobian(self, z: Tensor, noise: Tensor) -> Tensor:
@@ -157,7 +176,7 @@ class _ToNoise(Transform):
             velocity, moved = torch.zeros_like(u), u
             for ahead, weight in ((0, 1 / 6), (0.5, 1 / 3), (0.5, 1 / 3), (1, 1 / 6)):
                 time = u.new_full((1,), start + (step + ahead) * size)
-                velocity, divergence = self.prior.field(u + ahead * size * velocity, time, self.y, paths)
+                velocity, divergence = self.prior.field(u + ahead * size * velocity, time, self.y, paths, self.sketch)
                 moved = moved + weight * size * velocity
                 if divergence is not None:
                     log_volume = log_volume + weight * size * divergence

@@ -21,11 +21,11 @@ class GridVelocity(Net):
 
     frequencies: Tensor
 
-    def __init__(self, grid: Shape, width: int, context: int):
+    def __init__(self, grid: Shape, width: int, context: int, sketched: bool = False):
         super().__init__(grid, grid)
         self.register_buffer("frequencies", torch.arange(1.0, 17), persistent=False)
         self.embed = nn.Sequential(Linear(32 + context, TIME), nn.SiLU(), Linear(TIME, TIME), nn.SiLU())
-        self.first = nn.Sequential(Convolution(grid[0], width), Places(width, grid[1:]))
+        self.first = nn.Sequential(Convolution(grid[0] * (1 + sketched), width), Places(width, grid[1:]))
         self.stage = Stage(width, max(grid[1:]), most=2 * width)
         self.last, self.slope = Convolution(width, grid[0]), Linear(TIME, grid[0])
         for weight in (*self.last.parameters(), *self.slope.parameters()):
@@ -34,14 +34,17 @@ class GridVelocity(Net):
     def paths(self) -> Tensor:
         raise NotImplementedError("flow_matching has no density on a large grid")
 
-    def forward(self, u: Tensor, time: Tensor, y: Tensor | None, paths: Any = None) -> tuple[Tensor, None]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, u: Tensor, time: Tensor, y: Tensor | None, paths: Any = None, sketch: Tensor | None = None
+    ) -> tuple[Tensor, None]:
         features = torch.cat([(time * self.frequencies).cos(), (time * self.frequencies).sin()], -1)
         if y is not None:
             features = torch.cat(broadcast(features, y, ignore=1), -1)
         u, features = broadcast(u, features, ignore=1)
         dtype = torch.bfloat16 if uses_bf16.get() else u.dtype
         told, grid = self.embed(features.reshape(-1, features.shape[-1]).to(dtype)), u.reshape(-1, *self.in_shape)
-        h = self.stage(self.first(grid.to(dtype)), told)
+        seen = grid if sketch is None else torch.cat([grid, sketch.repeat(len(grid) // len(sketch), 1, 1, 1)], 1)
+        h = self.stage(self.first(seen.to(dtype)), told)
         return (self.last(h).to(u.dtype) + self.slope(told)[:, :, None, None] * grid).reshape(u.shape), None
 
 

@@ -31,7 +31,7 @@ def describe(model: Model) -> dict[str, Any]:
     """How the model was built, as JSON."""
     config = asdict(model.config)
     config["latent"] = model.config.as_latent
-    del config["grid"], config["stepwise"]
+    del config["grid"], config["outline"], config["stepwise"]
     subclass = {
         "constructor": config.pop("constructor"),
         "stated_by": type(model).__name__ if model.overrides_statement() else None,

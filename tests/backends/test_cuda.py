@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import (
     DECODERS,
+    ENCODERS,
     EVERY_PART,
     PRIORS,
     OwnEncoder,
@@ -39,7 +40,6 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 from pyro_vae import VAE, datasets, plot, testing
 from pyro_vae.inference import tracer
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import ENCODERS
 from pyro_vae.training import plan
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Synchronization debug mode")]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import (
     DECODERS,
+    ENCODERS,
     EVERY_PART,
     PRIORS,
     OwnEncoder,
@@ -32,7 +33,6 @@ from pyro_vae.backends.branches import Branches, computes
 from pyro_vae.backends.capture import record
 from pyro_vae.data import Batch
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import ENCODERS
 from pyro_vae.runtime import CPU, first_tensor
 from pyro_vae.training import Request, plan
 from pyro_vae.training.processes import Processes

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 import zuko
-from helpers import NETS, PRIORS, SMALL, captured_and_plain, fit, repeatably, same_weights, shake, tiny
+from helpers import ENCODERS, NETS, PRIORS, SMALL, captured_and_plain, fit, repeatably, same_weights, shake, tiny
 from PIL import ExifTags, Image
 from sample_data import LIGHT, photos
 from scipy import stats
@@ -24,7 +24,6 @@ from pyro_vae import VAE, export, plot, priors, testing
 from pyro_vae.data import Schema, open_rows
 from pyro_vae.domains.images import ImageDomain
 from pyro_vae.inference.tracer import Tracer
-from pyro_vae.registry import ENCODERS
 
 
 def test_a_grey_pixel_against_scipy():

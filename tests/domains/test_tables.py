@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyro
 import pytest
 import torch
-from helpers import PRIORS, SMALL, fit, repeatably, same_weights, shake, stop_at, torchrun
+from helpers import ENCODERS, PRIORS, SMALL, fit, repeatably, same_weights, shake, stop_at, torchrun
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from sample_data import every_kind, people
 from sklearn.metrics import roc_auc_score
@@ -24,7 +24,6 @@ from sklearn.neighbors import KNeighborsClassifier
 from pyro_vae import VAE, compare, export, plot
 from pyro_vae.domains.tables.decoder.findings import Findings
 from pyro_vae.domains.tables.decoder.measuring import find_spacing
-from pyro_vae.registry import ENCODERS
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,13 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from helpers import Student, fit, rows, shake, tiny
 from playwright.sync_api import expect, sync_playwright
+from sample_data import STEPS
 
 from pyro_vae import VAE, export
 from pyro_vae.export.page import CDN, RUNTIME_VERSION
@@ -18,6 +20,11 @@ from pyro_vae.export.page import CDN, RUNTIME_VERSION
 CHROMIUM, RUNTIME = shutil.which("chromium"), os.environ.get("ORT_WEB")
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- {{settings}} &amp;'
 SHAPE = (1, 6, 5)
+LINES = """(elements) => elements.map((element) => {
+    const range = new Range();
+    range.selectNodeContents(element);
+    return range.getClientRects().length;
+})"""
 pytestmark = pytest.mark.skipif(
     not (CHROMIUM and RUNTIME), reason="the explorer's tests need chromium, and ORT_WEB set to onnxruntime-web"
 )
@@ -68,6 +75,19 @@ def cells(page):
     return page.locator("td").all_inner_texts()
 
 
+def swipe(page, x, y, up):
+    """A finger lands, moves so far up, and lifts."""
+    touch = page.context.new_cdp_session(page)
+    for kind, step in [("touchStart", 0), *(("touchMove", step) for step in range(1, 11))]:
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - up * step / 10}]})
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
+def middle(element):
+    box = element.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
 def opened(browser, tmp_path, vae, data=None, **options):
     return visit(browser, export.explorer(vae, tmp_path / "page.html", data), **options)
 
@@ -87,9 +107,9 @@ def test_the_canvas_shows_what_pytorch_decodes(browser, cdn, tmp_path):
     expected = vae.decoder(torch.tensor([1.2, -0.49])).mean
     torch.testing.assert_close(canvas(page), expected, atol=0.003, rtol=0)
 
-    page.locator("#map").hover()
+    page.locator("#plane").hover()
     page.mouse.down()
-    page.locator("#map").hover(position={"x": 20, "y": 20})
+    page.locator("#plane").hover(position={"x": 20, "y": 20})
     page.mouse.up()
     dragged = shown(page)
     assert dragged[0] < -1 and dragged[1] > 1
@@ -118,8 +138,7 @@ def test_the_sliders_show_every_draw_and_lead_back_to_the_first_picture(browser,
     first, start = canvas(page), shown(page)
     settings = json.loads(page.locator("#settings").text_content())
     draws = torch.tensor(settings["draws"])[:, [slider["first"] for slider in settings["sliders"]]]
-    every = """(count) => Array.from({length: count}, (_, n) => {
-        Math.random = () => (n + 0.5) / count;
+    every = """(count) => Array.from({length: count}, () => {
         document.querySelector("#draw").click();
         return [...document.querySelectorAll("input")].map((slider) => slider.valueAsNumber);
     })"""
@@ -129,8 +148,10 @@ def test_the_sliders_show_every_draw_and_lead_back_to_the_first_picture(browser,
         slider.fill(f"{value:g}")
     assert torch.equal(canvas(page), first)
     press(page, "Draw")
+    drawn = shown(page)
+    page.get_by_role("slider").first.press("End")
     press(page, "Reset")
-    assert torch.equal(canvas(page), first) and shown(page) == start
+    assert shown(page) == drawn
 
 
 def test_numbers_stay_on_one_line_on_a_narrow_screen(browser, tmp_path):
@@ -141,29 +162,93 @@ def test_numbers_stay_on_one_line_on_a_narrow_screen(browser, tmp_path):
     page = opened(browser, tmp_path, vae, width=320)
     page.get_by_label("X", exact=True).press("Home")
     assert shown(page)[0] < -10 and len(cells(page)) == 6
-    lines = """(elements) => elements.map((element) => {
-        const range = new Range();
-        range.selectNodeContents(element);
-        return range.getClientRects().length;
-    })"""
-    assert page.locator("td, output").evaluate_all(lines) == [1] * 8
+    assert page.locator("td, output").evaluate_all(LINES) == [1] * 8
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
 
-def test_on_a_phone_a_swipe_scrolls_and_the_result_stays_in_view(browser, tmp_path):
+def test_on_a_phone_a_swipe_scrolls_and_the_marker_can_be_dragged(browser, tmp_path):
     page = opened(browser, tmp_path, tiny(shape=SHAPE), width=375, height=667)
-    start, box, touch = shown(page), page.locator("#map").bounding_box(), page.context.new_cdp_session(page)
-    x, y = box["x"] + 40, box["y"] + 220
-    for kind, step in [("touchStart", 0), *(("touchMove", step) for step in range(1, 11))]:
-        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - 20 * step}]})
-    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
-    page.wait_for_function("scrollY > 100")
+    start, box = shown(page), page.locator("#map").bounding_box()
+    swipe(page, box["x"] + 40, box["y"] + 220, 200)
+    page.wait_for_function("scrollY + innerHeight >= document.documentElement.scrollHeight - 1")
     assert shown(page) == start
-    page.get_by_label("Y", exact=True).scroll_into_view_if_needed()
+    swipe(page, *middle(page.locator("#marker")), -60)
+    assert shown(page)[1] < start[1] - 1 and shown(page)[0] == pytest.approx(start[0], abs=0.1)
+
+    page.get_by_label("Y", exact=True).press("End")
     for element in (page.locator("#picture"), page.get_by_label("Y", exact=True)):
         expect(element).to_be_in_viewport(ratio=0.99)
+    assert (
+        page.evaluate("([x, y]) => document.elementFromPoint(x, y - 8).id", middle(page.locator("#marker"))) == "marker"
+    )
     page.locator("#map").tap(position={"x": 20, "y": box["height"] - 20})
     assert shown(page)[0] < -1 and shown(page)[1] < -1
+
+
+def test_a_swipe_that_lands_on_a_slider_only_scrolls(browser, tmp_path):
+    page = opened(browser, tmp_path, tiny(shape=SHAPE, latent=16), width=375, height=667)
+    start, (x, y) = shown(page), middle(page.get_by_role("slider").nth(4))
+    swipe(page, x + 50, y, 150)
+    page.wait_for_function("scrollY > 100")
+    assert shown(page) == start
+
+
+def test_draws_come_in_turn_and_reset_keeps_the_choice(browser, tmp_path):
+    vae = shake(tiny("pyramid", decoder="pixels", net="conv", shape=(1, 16, 16), latent=(5, 4, 4), classes=10), 0.02)
+    page = opened(browser, tmp_path, vae)
+    page.select_option("select", "7")
+    pictures, number = [], page.get_by_label("Draw", exact=True)
+    for _ in range(10):
+        press(page, "Draw")
+        pictures.append(canvas(page, (1, 16, 16)))
+    assert len(torch.stack(pictures).unique(dim=0)) == 10
+    for typed, meant in (("49", "12"), ("0", "1"), ("", "1"), ("2.5", "3")):
+        number.fill(typed)
+        number.blur()
+        assert number.input_value() == meant
+    page.get_by_label("channel 1").press("End")
+    press(page, "Reset")
+    assert page.input_value("select") == "7" and torch.equal(canvas(page, (1, 16, 16)), pictures[1])
+
+
+def test_a_long_table_shows_every_row_in_whole_words(browser, tmp_path):
+    frame = pd.DataFrame(rows(80, (14,), "gaussian").numpy()).add_prefix("the length of the flipper in millimetres ")
+    frame["the_species_of_this_penguin_as_it_was_written_down"] = ["Adelie", "Chinstrap"] * 40
+    page = opened(browser, tmp_path, VAE.from_data(frame, latent=2), width=375, height=667)
+    assert len(cells(page)) == 15 and "typical" in page.inner_text("#status")
+    assert page.evaluate("result.scrollHeight <= result.clientHeight && document.body.scrollWidth <= 375")
+    assert page.locator("td").last.evaluate_all(LINES) == [1]
+    page.get_by_label("Y", exact=True).tap()  # which fails if the table covers it
+
+
+def test_a_series_is_shown_as_lines(browser, tmp_path):
+    data, small = STEPS["series"]
+    vae = VAE.from_data(data, **small)
+    page = opened(browser, tmp_path, vae, data)
+    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+    height = """() => {  // of the first channel's line, at the right edge
+        const {data} = picture.getContext("2d").getImageData(639, 0, 1, 160);
+        return [...data.keys()].filter((k) => k % 4 === 3 && data[k]).map((k) => k >> 2);
+    }"""
+    settings = json.loads(page.locator("#settings").text_content())
+    for shift in (0, -0.2):
+        page.get_by_label("z0").fill(str(shift))
+        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        z, line = torch.tensor(settings["draws"][0]).reshape(-1, 3) + torch.tensor([shift, 0, 0]), settings["lines"][0]
+        share = (vae.decode(z.flatten())[0][-1, 0] - line["low"]) / (line["high"] - line["low"])
+        assert np.mean(page.evaluate(height)) == pytest.approx(160 * (0.95 - 0.9 * float(share)), abs=3)
+
+
+def test_a_slider_of_the_outline_moves_the_grid_by_its_sketch(browser, tmp_path):
+    shape = (1, 16, 16)
+    vae = shake(tiny("pyramid", ("outlined", {"width": 8}), "pixels", "conv", shape=shape, latent=(3, (5, 4, 4))), 0.05)
+    page = opened(browser, tmp_path, vae)
+    assert page.get_by_role("slider").count() == 3
+    page.get_by_label("outline 1").fill("0.5")
+    z = torch.tensor(json.loads(page.locator("#settings").text_content())["draws"][0])
+    z[81] += 0.5
+    z[:80] += vae.prior.outline.sketch(z[None, 80:], None).flatten().detach()
+    torch.testing.assert_close(canvas(page, shape), vae.decode(z)[0] / 255, atol=0.003, rtol=0)
 
 
 def test_the_map_has_axes_and_leaves_the_browser_its_gestures(browser, tmp_path):

@@ -6,11 +6,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import DECODERS, NETS, OwnDecoder, OwnEncoder, rows, shake, tiny
+from helpers import DECODERS, ENCODERS, NETS, OwnDecoder, OwnEncoder, rows, shake, tiny
 from torch.testing import assert_close
 
 from pyro_vae import export
-from pyro_vae.registry import ENCODERS
 
 SHAPE = (2, 9, 5)
 

@@ -7,13 +7,11 @@ import pandas as pd
 import pytest
 import torch
 import zuko
-from helpers import DECODERS, NETS, PRIORS, Student, exact_kl, fit, rows, shake, suits, tiny
+from helpers import DECODERS, ENCODERS, NETS, PRIORS, Student, exact_kl, fit, rows, shake, suits, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
-
-from pyro_vae.registry import ENCODERS
 
 
 def test_kl_by_latent():

@@ -7,6 +7,7 @@ import torch
 import zuko
 from helpers import (
     DECODERS,
+    ENCODERS,
     NETS,
     PRIORS,
     OwnDecoder,
@@ -23,7 +24,6 @@ from helpers import (
 from torch import nn
 
 from pyro_vae import VAE, nets, priors, register_net, register_prior, registry
-from pyro_vae.registry import ENCODERS
 
 
 def exercise(vae, x, path, y=None):

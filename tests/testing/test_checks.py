@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 import zuko
-from helpers import DECODERS, PRIORS, SMALL, OwnDecoder, OwnEncoder, Student
+from helpers import DECODERS, ENCODERS, PRIORS, SMALL, OwnDecoder, OwnEncoder, Student
 from torch import nn
 from torch.distributions import Independent, MultivariateNormal, Normal
 
 from pyro_vae import testing
-from pyro_vae.registry import ENCODERS
 
 
 @pytest.mark.parametrize("latent", [1, 3])

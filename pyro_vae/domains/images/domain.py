@@ -59,7 +59,11 @@ class ImageDomain(Domain):
             # The prior and the net are for a grid, which a module or a plain number of latents rules out.
             has_module = any(isinstance(arguments.get(kind), nn.Module) for kind in KINDS)
             if isinstance(arguments.get("latent", None if has_module else ()), (tuple, list)):
-                chosen |= _for_photographs((1, *shape)[-3:], len(rows))
+                latent = arguments.get("latent")
+                has_outline = (
+                    len(latent) == 2 if latent else name_of(arguments.get("encoder", "outlined")) == "outlined"
+                )
+                chosen |= _for_photographs((1, *shape)[-3:], len(rows), has_outline)
         return chosen
 
     @staticmethod
@@ -165,7 +169,7 @@ def _has_own_units(lines: Tensor) -> bool:
     return bool((((wider > 5 * narrower) & (wider > spreads.max() / 3)) | (means.diff().abs() > 5 * wider)).any())
 
 
-def _for_photographs(image: tuple[int, ...], rows: int) -> dict[str, Any]:
+def _for_photographs(image: tuple[int, ...], rows: int, has_outline: bool) -> dict[str, Any]:
     patch = 4 if max(image[1:]) <= 64 else 8 if max(image[1:]) <= 256 else 16
     channels = (8 if image[0] == 1 else 10) * (1 if patch == 4 else 2)
     while True:
@@ -181,4 +185,8 @@ def _for_photographs(image: tuple[int, ...], rows: int) -> dict[str, Any]:
         net, prior = {"width": 64, "dropout": 0.1}, {"width": 48, "dropout": 0.1}
     else:
         net, prior = {}, {}
-    return {"latent": (channels, *sides), "prior": ("pyramid", prior), "net": ("conv", net)}
+    chosen = {"latent": (channels, *sides), "prior": ("pyramid", prior), "net": ("conv", net)}
+    if not has_outline:
+        return chosen
+    encoder = {} if rows >= 5000 else {"width": 128, "dropout": 0.2}
+    return chosen | {"latent": (16 if image[0] == 1 else 32, chosen["latent"]), "encoder": ("outlined", encoder)}

@@ -1,6 +1,7 @@
 """A prior for latents on a grid, which settles the coarse picture first."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ...nets import Net
 from ...nets.grid import Convolution, GridBlock, Places
 from ...parts.network import ContextPart, Shape
 from ...parts.scaling import soften
+from ...priors.outline import Outline, OutlineFirst
 from ...registry import register_prior
 from ...runtime import uses_bf16
 
@@ -29,7 +31,8 @@ LIMIT = 3  #: the flows' networks see no larger value. Without it some draws gro
 class Pyramid(ContextPart):
     """A flow over the Haar wavelets of a grid, from its average to its finest details.
 
-    The grid is halved while both sides are even, and what is left gets a `maf`. So does a vector.
+    The grid is halved while both sides are even, and what is left gets a `maf`. So does a vector. An outline
+    comes before all that: it has a `maf` too, and gives a sketch that each level sees and corrects.
 
     Args:
         width: The channels of the network that reads each coarser grid, and the hidden units of each cell's flow.
@@ -49,14 +52,17 @@ class Pyramid(ContextPart):
         dropout: float = 0.0,
         context: int = 0,
         grid: Shape = (),
+        outline: int = 0,
     ):
         super().__init__(context)
         self.grid = channels, rows, columns = grid or (latent, 1, 1)
         width, blocks = integer("width", width), integer("blocks", blocks, 0, MAX_LAYERS)
+        self.outline = Outline(outline, grid, context, min(256, 4 * width), dropout) if outline else None
+        sketched = 4 * channels * bool(outline)  # the sketch's means and details
         self.levels = nn.ModuleList()  # from fine to coarse
         while rows % 2 == columns % 2 == 0:
             rows, columns = rows // 2, columns // 2
-            self.levels.append(Level((channels, rows, columns), context, width, blocks, transforms, dropout))
+            self.levels.append(Level((channels, rows, columns), context + sketched, width, blocks, transforms, dropout))
         self.top_shape = (channels, rows, columns)
         integer(
             "the number of latents that are left when the grid's sides are odd",
@@ -73,7 +79,10 @@ class Pyramid(ContextPart):
     def forward(self, y: Tensor | None = None) -> Distribution:
         y = self.scaled(y)
         zeros = self.zeros.expand(*(() if y is None else y.shape[:-1]), -1)
-        return NormalizingFlow(_ToNoise(self, y), DiagNormal(zeros, zeros + 1))
+        transform = (
+            _ToNoise(self, None, y) if self.outline is None else OutlineFirst(self.outline, y, partial(_ToNoise, self))
+        )
+        return NormalizingFlow(transform, DiagNormal(zeros, zeros + 1))
 
 
 class Level(Net):
@@ -97,9 +106,10 @@ class Level(Net):
         )
         self.flow = _tame_flow(3 * coarse[0], transforms, width, CONTEXT)
 
-    def read(self, coarse: Tensor, y: Tensor | None) -> Tensor:
-        """What the coarser grid says about each cell."""
+    def read(self, coarse: Tensor, sketch: Tensor | None, y: Tensor | None) -> Tensor:
+        """What the coarser grid, and the sketch at this level, say about each cell."""
         h = soften(coarse)  # or one large draw could make the next level's larger still
+        h = h if sketch is None else torch.cat([h, sketch], 1)
         if y is not None:
             h = torch.cat([h, y[:, :, None, None].expand(-1, -1, *h.shape[2:])], 1)
         return self.trunk(self.look(h.bfloat16() if uses_bf16.get() else h))
@@ -130,14 +140,23 @@ class _TameAffine(MonotonicAffineTransform):
 
 
 class _ToNoise(Transform):
-    """From latents to noise, which has the top's numbers and then each level's from coarse to fine."""
+    """From latents to noise, which has the top's numbers and then each level's from coarse to fine.
+
+    With a sketch, the latents count by their difference from that.
+    """
 
     domain = codomain = constraints.real_vector
     bijective = True
 
-    def __init__(self, prior: Pyramid, y: Tensor | None):
+    def __init__(self, prior: Pyramid, sketch: Tensor | None, y: Tensor | None):
         super().__init__()
         self.prior, self.y = prior, y
+        self.offset = None if sketch is None else sketch.flatten(1)
+        self.sketches: list[Tensor | None] = []  # for each level
+        for _ in prior.levels:
+            halves = None if sketch is None else _halve(sketch)
+            sketch = halves and halves[0]
+            self.sketches.append(halves and torch.cat(halves, 1))
 
     def _rows(self, value: Tensor) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
         """The value and the context with one leading axis, and the axes that they had."""
@@ -148,11 +167,14 @@ class _ToNoise(Transform):
 
     def call_and_ladj(self, z: Tensor) -> tuple[Tensor, Tensor]:
         z, y, leading = self._rows(z)
+        z = z if self.offset is None else z - self.offset
         coarse, pieces, ladj = z.reshape(-1, *self.prior.grid), [], 0
         level: Any
-        for level in self.prior.levels:
+        for level, sketch in zip(self.prior.levels, self.sketches, strict=True):
             coarse, details = _halve(coarse)
-            noise, change = level.transform(level.read(coarse, y), details).call_and_ladj(details.permute(0, 2, 3, 1))
+            noise, change = level.transform(level.read(coarse, sketch, y), details).call_and_ladj(
+                details.permute(0, 2, 3, 1)
+            )
             pieces.append(noise.flatten(1))
             ladj = ladj + change.sum((1, 2)) - coarse[0].numel() * math.log(2)
         noise, change = flows.with_fast_sampling(self.prior.top, y, LIMIT).transform.call_and_ladj(coarse.flatten(1))
@@ -173,13 +195,14 @@ class _ToNoise(Transform):
             .reshape(-1, *self.prior.top_shape)
         )
         level: Any
-        for level in list(self.prior.levels)[::-1]:
+        for level, sketch in list(zip(self.prior.levels, self.sketches, strict=True))[::-1]:
             own = noise[:, used : 4 * used].reshape(-1, *level.out_shape[1:], level.out_shape[0])
-            read, details = level.read(coarse, y), torch.zeros_like(own).permute(0, 3, 1, 2)
+            read, details = level.read(coarse, sketch, y), torch.zeros_like(own).permute(0, 3, 1, 2)
             for _ in range(2):  # the first half comes out the same both times
                 details = level.transform(read, details).inv(own).permute(0, 3, 1, 2)
             coarse, used = _double(coarse, details), 4 * used
-        return coarse.reshape(*leading, -1)
+        z = coarse.reshape(*leading, -1)
+        return z if self.offset is None else z + self.offset
 
 
 def _mix(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:

@@ -80,6 +80,7 @@ class Series(NetworkPart):
 
     def training_defaults(self, rows: int) -> dict[str, Any]:
         batch_size = max(8, min(64, rows // 32, 2048 // self.steps))
+        schedule: dict[str, float]
         if self.copies:  # it starts as a good linear model, which uses all its latents
             schedule = {"steps": min(3000, 300 + 60 * rows // batch_size), "warmup": 0}
         else:
