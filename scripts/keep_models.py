@@ -32,6 +32,8 @@ MODELS = [
     ("mixture", "diagonal", "table", "resmlp", {"missing": True}),
     ("mixture", "diagonal", "counts", "resmlp", {"classes": 3}),
     ("pyramid", "diagonal", "pixels", "conv", {"shape": (3, 8, 7), "latent": (2, 4, 4)}),
+    ("pyramid", "outlined", "pixels", "conv", {"shape": (1, 8, 7), "latent": (2, (2, 4, 4))}),
+    ("flow_matching", "outlined", "gaussian", "conv", {"shape": (1, 8, 7), "latent": (2, (2, 4, 4))}),
 ]
 
 for *parts, settings in MODELS:

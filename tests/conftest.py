@@ -1,3 +1,5 @@
+import os
+
 import pyro
 import pytest
 import torch
@@ -5,6 +7,10 @@ from helpers import count_replays
 
 from pyro_vae import datasets
 from pyro_vae.training import plan
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, also in the processes that it starts
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,7 @@ SMALL = {
     "mixture": {"components": 3, "covariance": "full"},
     "flow_matching": {"width": 8, "steps": 4},
     "pyramid": {"width": 8, "blocks": 1, "transforms": 1},
+    "outlined": {"width": 8},
     "vamp": {"components": 5},
     "categorical": {"levels": 20},
     "table": {"width": 8, "blocks": 1, "components": 2},

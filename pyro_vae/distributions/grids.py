@@ -40,6 +40,12 @@ class _Flattened(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return self.on_grid.log_prob(value.unflatten(-1, self.on_grid.event_shape))
 
+    def noise_maps(self) -> list[Any]:
+        def flat(change: Any) -> Any:
+            return change and (lambda z: change(z.unflatten(-1, self.on_grid.event_shape)).flatten(-3))
+
+        return [flat(from_normal(self.on_grid)), flat(to_normal(self.on_grid))]
+
 
 def with_outline(distribution: Distribution, outline: int, latent: int) -> Distribution:
     """A prior that knows only the grid, with standard normal latents for the outline. Any other is left as it is."""

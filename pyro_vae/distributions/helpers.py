@@ -75,7 +75,7 @@ def point_estimate(distribution: Distribution) -> Tensor:
 
 
 def from_normal(distribution: Distribution) -> Callable[[Tensor], Tensor] | None:
-    """The map from standard normal noise to draws, for a normal, a Zuko flow over one, or steps of such."""
+    """The map from standard normal noise to draws, for a normal, a Zuko flow over one, or one with `noise_maps`."""
     base = unwrap(distribution)
     if hasattr(base, "noise_maps"):
         return base.noise_maps()[0]

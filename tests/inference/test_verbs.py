@@ -77,3 +77,21 @@ def test_rows_in_rows_out(parts, shape, latent, count, batch_size, dtypes, missi
     if missing:
         filled = vae.impute((x, y), 2)
         assert filled.isfinite().all() == (count > 1) and (filled[1:] == x[1:]).all()
+
+
+def test_temperature_narrows_the_noise_of_the_prior():
+    def latents(vae, temperature):
+        seen = []
+        with vae.decoder.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            vae.generate(4000, temperature=temperature)
+        return seen[-1]
+
+    flow = shake(tiny("maf"), 0.3)
+    assert flow.prior().transform(latents(flow, 0.5)).std().item() == pytest.approx(0.5, abs=0.02)
+    mixture = tiny(("mixture", {"components": 2}))
+    mixture.prior.loc.data = torch.tensor([[-9.0, -9], [9, 9]])
+    z = latents(mixture, 0.5)
+    assert (z.abs() - 9).std().item() == pytest.approx(0.5, abs=0.02) and z.mean().abs() < 0.5
+    assert len(flow.generate(5, temperature=0).unique(dim=0)) == 1 and len(flow.sample(3, temperature=0.5)) == 3
+    with pytest.raises(ValueError, match="not a StudentT"):
+        tiny(Student).generate(1, temperature=0.5)

@@ -133,11 +133,12 @@ class _LogShares(torch.autograd.Function):
 
     Seven log-gammas would be slow, and would cancel to nothing where b is in the millions, as for a rare gene. So each
     is Stirling's series, log Γ(v + ½) ≈ v log v − v − v / (24 v² + 1.28), and large terms are paired before they are
-    added. The gradient is found at once, since it needs the same logarithms.
+    added. Any gradient is found at once, since it needs the same logarithms.
     """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, x: Tensor, later: Tensor) -> Tensor:
+        learns = any(ctx.needs_input_grad)
         a, b, x, later = torch.broadcast_tensors(a, b, x, later)
         # The v of each log-gamma, before and after the counts. Γ(a + 2) = a (a + 1) Γ(a) keeps a small `a` in range.
         grown, own, rest = a + x, a + 1.5, b - 0.5
@@ -152,8 +153,10 @@ class _LogShares(torch.autograd.Function):
         value.addcmul_(x, (own_after / both_after).div_(2.5).log_().add_(1)).addcmul_(a, by_both, value=-1)
         value.addcmul_(count, (count / 2.5).log_(), value=-1)
 
-        by_a = by_own.sub_(by_both).addcdiv_(a + 0.5, small, value=2).addcdiv_(grown + 0.5, small_after, value=-2)
-        by_b = gap.sub_(gap_after)
+        by_a, by_b = by_own, gap
+        if learns:
+            by_a.sub_(by_both).addcdiv_(a + 0.5, small, value=2).addcdiv_(grown + 0.5, small_after, value=-2)
+            by_b.sub_(gap_after)
         start = value.new_full((), 2.5)
         for before, after, gradients, sign in (
             (own, own_after, [by_a], 1),
@@ -163,7 +166,7 @@ class _LogShares(torch.autograd.Function):
         ):
             near, far = (torch.addcmul(value.new_full((), 1.28 / 24), v, v).reciprocal_() for v in (before, after))
             value.add_(torch.addcmul(before * near, after, far, value=-1), alpha=sign / 24)
-            for gradient in gradients:
+            for gradient in gradients if learns else ():
                 gradient.add_(far - near, alpha=sign / 25)
         ctx.save_for_backward(by_a, by_b)
         return value.sum(-1)
