@@ -1,4 +1,4 @@
-"""The figures of docs/photos.md. It needs timm.
+"""The figures for a plain grid of latents in docs/results.md. It needs timm.
 
     python benchmarks/photos.py FOLDER
 
@@ -52,7 +52,7 @@ def judge(name, images, distance):
 def default():
     """Straight from the files, in two stages."""
     train, test = ImageFolder(options.folder / "train"), as_array(options.folder / "test", 6000)
-    vae = VAE.from_data(train)
+    vae = VAE.from_data(train, encoder="diagonal")
     vae.fit(train, progress=False)
     vae.save(options.out / "default.safetensors")
     describe("default", vae, test)
@@ -85,7 +85,7 @@ def vector():
 def reading():
     """What decoding the files adds to an epoch."""
     folder = ImageFolder(options.folder / "train")
-    vae, files = VAE.from_data(folder), Subset(folder, range(0, len(folder), len(folder) // 1600))
+    vae, files = VAE.from_data(folder, encoder="diagonal"), Subset(folder, range(0, len(folder), len(folder) // 1600))
     array = np.stack([np.array(image) for image, _ in files])
     times = [np.diff(vae.fit(data, epochs=4, batch_size=32, progress=False).seconds).min() for data in (files, array)]
     print(f"An epoch from files takes {times[0] / times[1]:.2f} times as long as from an array", flush=True)
@@ -107,7 +107,7 @@ def others():
         "96-pixel crops": (torch.cat([some[:150] for some in crops[:6]]), crops[6], 30),
     }
     for name, (train, test, epochs) in sets.items():
-        vae = VAE.from_data(train)
+        vae = VAE.from_data(train, encoder="diagonal")
         vae.fit(train, epochs=epochs, progress=False)
         describe(f"{name} ({len(train)} images)", vae, test)
         plot.reconstructions(vae, test).save(options.out / f"{name}.png")

@@ -36,8 +36,8 @@ def trained(rows):
 
 
 def components(train, test, size):
-    """Principal components of the characters' counts."""
-    counter = CountVectorizer(analyzer="char", lowercase=False).fit(train)
+    """Principal components of the counts of characters and of their pairs."""
+    counter = CountVectorizer(analyzer="char", lowercase=False, ngram_range=(1, 2), min_df=3).fit(train)
     return PCA(min(size, len(counter.vocabulary_) - 1)).fit(counter.transform(train).toarray()), counter.transform(
         test
     ).toarray()

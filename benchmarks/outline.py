@@ -1,0 +1,87 @@
+"""The default image model beside a plain grid, and beside that grid's second stage. It needs timm.
+
+    python benchmarks/outline.py FOLDER --epochs 2
+
+FOLDER holds the gzipped IDX files of MNIST or Fashion-MNIST, or a folder `train` for `ImageFolder`. Of its training
+images, 48,000 are trained on and the last 2,000 are held out.
+"""
+
+import argparse
+import gzip
+import math
+from pathlib import Path
+
+import numpy as np
+import pyro
+import torch
+from common import header, seconds
+from frechet import Frechet
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from torchvision.datasets import ImageFolder
+
+from pyro_vae import VAE, plot
+
+COUNT = 1000  #: the images on each side of a distance
+
+
+def read(folder):
+    if (folder / "train").is_dir():
+        files = ImageFolder(folder / "train")
+        images, labels = zip(*(files[k] for k in np.random.default_rng(0).permutation(len(files))), strict=True)
+        return torch.tensor(np.stack(images)).permute(0, 3, 1, 2), np.array(labels)
+    images, labels = (
+        np.frombuffer(gzip.decompress((folder / f"train-{name}-ubyte.gz").read_bytes()), np.uint8, offset=start)
+        for name, start in (("images-idx3", 16), ("labels-idx1", 8))
+    )
+    return torch.tensor(images).reshape(-1, 1, 28, 28), labels
+
+
+def fitted(name, build, **settings):
+    """A model that an earlier run left in the folder is not trained again."""
+    if not (path := options.out / f"{name}.safetensors").exists():
+        pyro.set_rng_seed(0)
+        vae = build()
+        print(f"{name}: {seconds(lambda: vae.fit(train, progress=False, **settings)):.0f} s")
+        vae.save(path)
+    return VAE.load(path)
+
+
+def accuracy(z):
+    """Of a logistic regression on 200 labels, for three choices of those."""
+    return np.mean([LogisticRegression(max_iter=500).fit(z[k::10], labels[k::10]).score(z, labels) for k in range(3)])
+
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("folder", type=Path)
+parser.add_argument("--epochs", type=int, help="in place of the default. A second stage gets half as many")
+parser.add_argument("--out", type=Path, default="runs/outline")
+options = parser.parse_args()
+header()
+images, labels = read(options.folder)
+train, test, labels = images[:48_000], images[-2000:], labels[-2000:]
+default = fitted("default", lambda: VAE.from_data(train), epochs=options.epochs)
+plain = fitted("plain grid", lambda: VAE.from_data(train, latent=default.config.grid), epochs=options.epochs)
+second = fitted(
+    "second stage",
+    lambda: plain.with_prior("flow_matching"),
+    only="prior",
+    epochs=options.epochs and options.epochs // 2,
+)
+
+distance, size = Frechet(test[:COUNT] / 255), default.config.outline
+print(f"real images: distance {distance(test[COUNT:] / 255):.1f}")
+print(f"{size} principal components: accuracy {accuracy(PCA(size).fit_transform(test.flatten(1) / 255)):.1%}")
+for name, vae in {"default": default, "plain grid": plain, "second stage": second}.items():
+    drawn = vae.generate(COUNT)
+    plot.grid(drawn[:48], 16).save(options.out / f"{name}.png")
+    print(f"{name}: distance {distance(drawn / 255):.1f}")
+    if vae is not second:
+        psnr = 10 * math.log10(255**2 / (vae.reconstruct(test[:500]) - test[:500]).square().mean())
+        print(
+            f"  {vae.evaluate(test[:500], 1).bits_per_dim:.3f} bits, {psnr:.1f} dB, accuracy {accuracy(vae.embed(test, short=True)):.1%}"
+        )
+midpoints = torch.stack(
+    [default.interpolate(a, b, 3)[1] for a, b in zip(test[COUNT:], test[COUNT:].roll(1, 0), strict=True)]
+)
+print(f"the default's midpoints: distance {distance(midpoints / 255):.1f}")
