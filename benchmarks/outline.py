@@ -18,6 +18,7 @@ from common import header, seconds
 from frechet import Frechet
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
+from torch.nn.functional import normalize
 from torchvision.datasets import ImageFolder
 
 from pyro_vae import VAE, plot
@@ -52,6 +53,18 @@ def accuracy(z):
     return np.mean([LogisticRegression(max_iter=500).fit(z[k::10], labels[k::10]).score(z, labels) for k in range(3)])
 
 
+@torch.no_grad()
+def midpoints(vae, images):
+    """Those of `interpolate` between each image and the next, for all at once."""
+    to_noise, halves = vae.eval().prior().transform, []
+    for noise in to_noise(vae.embed(images)).split(vae.latent - vae.config.outline, 1):
+        lengths, other = noise.norm(dim=1, keepdim=True), noise.roll(-1, 0)
+        halves.append(normalize(normalize(noise) + normalize(other)) * (lengths + lengths.roll(-1, 0)) / 2)
+    found = vae.decode(to_noise.inv(torch.cat(halves, 1)))
+    torch.testing.assert_close(found[0], vae.interpolate(images[0], images[1], 3)[1], atol=0.5, rtol=0)
+    return found
+
+
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--epochs", type=int, help="in place of the default. A second stage gets half as many")
@@ -78,10 +91,6 @@ for name, vae in {"default": default, "plain grid": plain, "second stage": secon
     print(f"{name}: distance {distance(drawn / 255):.1f}")
     if vae is not second:
         psnr = 10 * math.log10(255**2 / (vae.reconstruct(test[:500]) - test[:500]).square().mean())
-        print(
-            f"  {vae.evaluate(test[:500], 1).bits_per_dim:.3f} bits, {psnr:.1f} dB, accuracy {accuracy(vae.embed(test, short=True)):.1%}"
-        )
-midpoints = torch.stack(
-    [default.interpolate(a, b, 3)[1] for a, b in zip(test[COUNT:], test[COUNT:].roll(1, 0), strict=True)]
-)
-print(f"the default's midpoints: distance {distance(midpoints / 255):.1f}")
+        bits, right = vae.evaluate(test[:500], 1).bits_per_dim, accuracy(vae.embed(test, short=True))
+        print(f"  {bits:.3f} bits, {psnr:.1f} dB, accuracy {right:.1%}")
+print(f"the default's midpoints: distance {distance(midpoints(default, test[COUNT:]) / 255):.1f}")

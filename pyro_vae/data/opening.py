@@ -21,7 +21,7 @@ from .schema import Batch, Schema
 def open_rows(data: Any, schema: Schema) -> Rows:
     """The rows of any container."""
     if schema.ragged:
-        return RaggedRows(schema, *as_given(listed(data)), ready=isinstance(data, Batch))
+        return _ragged_rows(data, schema)
     if isinstance(data, DataLoader):
         if isinstance(data.dataset, IterableDataset) or data.batch_sampler is None:
             return Stream(schema, data)
@@ -70,6 +70,15 @@ def open_rows(data: Any, schema: Schema) -> Rows:
         "a pair (x, y) with one label for each row. Join pieces of data into one array first, with pandas.concat, "
         "torch.cat or torch.stack"
     )
+
+
+def _ragged_rows(data: Any, schema: Schema) -> Rows:
+    x, y = as_given(listed(data))
+    rows = RaggedRows(schema, x, y, ready=isinstance(data, Batch))
+    is_unused = y is not None and not schema.y_width
+    if is_unused and not (isinstance(y, Real) or _shape(y)[:1] == (len(rows),)):
+        raise ValueError("a tuple of two is a pair (x, y), but this y has no label for each row: pass rows in a list")
+    return rows
 
 
 def row_shape(data: Any, layout: Domain | None = None) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from ..parts.initializing import check_units
 from ..parts.python_state import is_built_in
 from ..parts.steps import present_steps
 from ..progress import Bar
-from ..runtime import CPU, first_tensor, is_ours, running, setting, warn
+from ..runtime import CPU, first_tensor, is_ours, on_its_device, running, setting, warn
 from . import completion, conditioning, labels
 from .anomalies import Anomalies, StepAnomalies
 from .estimates import active_units, check_normalised, check_rows_apart
@@ -423,6 +423,6 @@ def interpolate(model: Model, a: Any, b: Any, steps: int) -> Cells:
         y, last = (model.schema.one_hot(own, anchor.dtype) for own in (y, last))
         y = y + fractions * (last - y)
     if model.config.grid and not model.overrides_statement():  # a straight line would only cross-fade two pictures
-        with running(model), FastProducts():
+        with running(model), on_its_device(model), FastProducts():
             z = through_noise(model, z, y)
     return decode(model, z, y)

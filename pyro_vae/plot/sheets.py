@@ -17,7 +17,7 @@ from ..inference.noise import with_other_outlines
 from ..inference.tracer import Tracer
 from ..limits import integer
 from ..model import Model
-from ..runtime import cpu_by_default, first_tensor, running, seeded
+from ..runtime import cpu_by_default, first_tensor, on_its_device, running, seeded
 from . import charts
 from .picture import Picture
 
@@ -138,7 +138,7 @@ def traversal(vae: Model, example: Any, steps: int = 9) -> Picture:
         own += values[:, None] - own.mean(1, keepdim=True)
     z = z.flatten(0, 1)
     if vae.config.outline:
-        with running(vae):
+        with running(vae), on_its_device(vae):
             z = with_other_outlines(vae, start.to(device), z.to(device), y)
     x = verbs.decode(vae, z, y)
     if vae.schema.ragged:

@@ -29,7 +29,7 @@ from helpers import (
     tiny,
     torchrun,
 )
-from sample_data import cells, people, photos
+from sample_data import STEPS, cells, people, photos
 from torch import nn
 from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
@@ -359,3 +359,22 @@ def test_unknown_labels_and_a_new_batch(replays):
     assert replays and next(mapped.parameters()).is_cuda and mapped.embed(adata).equal(vae.embed(adata))
     assert (mapped.predict(query) == query.obs.kind).mean() > 0.9 and mapped.log_prob(query, 3).isfinite().all()
     assert mapped.reconstruct(query, y="stim").isfinite().all() and len(mapped.sample(3, "other")) == 3
+
+
+@pytest.mark.parametrize("kind", STEPS)
+def test_rows_with_steps_give_what_they_give_on_the_cpu(kind, tmp_path):
+    data, small = STEPS[kind]
+    data = (data, [k % 2 for k in range(len(data))])
+    vae = VAE.from_data(data, classes=2, **small)
+    fit(vae, data, device="cuda", val=0.2, run_dir=tmp_path)
+    twin = VAE.load(tmp_path / "model.safetensors")
+    for verb in (VAE.embed, VAE.anomaly, lambda model, rows: model.embed(rows, short=True)):
+        torch.testing.assert_close(verb(vae, data), verb(twin, data), atol=0.02, rtol=0.02)
+    assert vae.log_prob(data, 2).isfinite().all() and len(vae.predict(data[0])) == len(vae.reconstruct(data, y=1)) == 40
+    assert (
+        len(vae.sample(3, 0, temperature=0.5)) == len(vae.interpolate((data[0][:1], [0]), (data[0][1:2], [1]), 3)) == 3
+    )
+    if kind == "series":
+        holed = torch.tensor(data[0][0]).index_fill(0, torch.tensor([3, len(data[0][0]) - 1]), torch.nan)
+        for filled in (vae.impute(([holed], [0]), 4), *vae.impute(([holed], [0]), draws=2)):
+            assert not filled[0].isnan().any()

@@ -129,6 +129,8 @@ def test_datasets_loaders_plots_and_where(kind):
     fit(vae, Listed(), epochs=15)
     assert VAE.from_data(Listed(), domain=kind).schema.layout == vae.schema.layout
     assert_close(vae.embed(DataLoader(Listed(), 4)), vae.embed(data))
+    with pytest.raises(ValueError, match="pass rows in a list"):
+        vae.embed((data[0], data[1]))
     assert len(vae.reconstruct(Listed())) == 40 and len(vae.sample(0)) == 0
     is_wanted = (lambda row: "k" in row) if kind == "tokens" else (lambda row: bool(row[0, 0] > 5000))
     assert all(map(is_wanted, vae.sample(9, where=lambda rows: [is_wanted(row) for row in rows])))

@@ -63,6 +63,7 @@ class ImageDomain(Domain):
                 has_outline = (
                     len(latent) == 2 if latent else name_of(arguments.get("encoder", "outlined")) == "outlined"
                 )
+                has_outline &= bool(latent) or name_of(arguments.get("net", "conv")) == "conv"
                 chosen |= _for_photographs((1, *shape)[-3:], len(rows), has_outline)
         return chosen
 
