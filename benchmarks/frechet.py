@@ -20,7 +20,11 @@ class Frechet:
         return torch.cat([self.network((batch - mean) / deviation) for batch in resized]).double()
 
     def __call__(self, images: torch.Tensor) -> float:
-        found = self.features(images)
-        a, b = found.T.cov(), self.real.T.cov()
-        shared = torch.linalg.eigvals(a @ b).sqrt().real.sum()
-        return float((found.mean(0) - self.real.mean(0)).square().sum() + a.trace() + b.trace() - 2 * shared)
+        return between(self.features(images), self.real)
+
+
+def between(first: torch.Tensor, second: torch.Tensor) -> float:
+    """The distance between the normals that fit two sets of features."""
+    a, b = first.T.cov(), second.T.cov()
+    shared = torch.linalg.eigvals(a @ b).sqrt().real.sum()
+    return float((first.mean(0) - second.mean(0)).square().sum() + a.trace() + b.trace() - 2 * shared)

@@ -1,13 +1,12 @@
 """Everything that is asked of a trained model: likelihoods, embeddings, reconstructions and draws."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributions import constraints
 
 from ..backends.kernels import FastProducts
 from ..data import Batch, Rows
@@ -18,7 +17,6 @@ from ..data.survey import EvenSample
 from ..distributions.mixtures import responsibilities
 from ..limits import integer
 from ..model import Model
-from ..parts.initializing import check_units
 from ..parts.python_state import is_built_in
 from ..parts.steps import present_steps
 from ..progress import Bar
@@ -27,50 +25,10 @@ from . import completion, conditioning, labels
 from .anomalies import Anomalies, StepAnomalies
 from .estimates import active_units, check_normalised, check_rows_apart
 from .noise import through_noise
+from .passes import Cells, by_copy, joined, per_cell, per_row, refuse_unseen
 from .relabelling import Changes, Relabelling
 from .report import Report, make_report
 from .tracer import CPU_CELLS, Tracer
-
-type Cells = Any  #: rows of the model: a tensor or, if they are ragged, a list of them
-
-
-def per_row(tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1, **options: bool) -> Tensor:
-    """`compute` of each batch, joined on the CPU. The arguments are those of `_pieces`."""
-    with running(tracer.model):
-        pieces = _pieces(tracer, rows, compute, draws, **options)
-        return torch.cat(list(pieces)) if rows.index is None else _fill(pieces, len(rows))
-
-
-def per_cell(tracer: Tracer, rows: Rows, compute: Callable[[Batch], Tensor], draws: int = 1, **options: bool) -> Cells:
-    """The same for results that are as long as their rows."""
-    if not rows.schema.ragged:
-        return per_row(tracer, rows, compute, draws, **options)
-    with running(tracer.model):
-        return [row for piece in _pieces(tracer, rows, compute, draws, **options) for row in piece]
-
-
-def _pieces(
-    tracer: Tracer,
-    rows: Rows,
-    compute: Callable[[Batch], Tensor],
-    draws: int,
-    *,
-    any_units: bool = False,
-    guess: bool = True,
-) -> Iterator[Tensor]:
-    """`compute` of each batch, on the CPU. Batches leave room for that many draws of each row.
-
-    With `guess`, it gets each unknown label at its most probable.
-    """
-
-    def of_batch(batch: Batch) -> Tensor:
-        _refuse_unseen(tracer.model, batch.y, "embedded or scored")
-        return compute(labels.likeliest(tracer, batch) if guess else batch)
-
-    if not any_units and rows.schema.support is constraints.real and len(rows.schema.shape) > 1:
-        check_units(tracer.model.encoder, rows.head(8).to(first_tensor(tracer.model).device).x)
-    for batch in rows.batches(max(1, tracer.capacity // draws)):
-        yield from tracer.on_device(batch, of_batch, draws)
 
 
 def _open_to_score(tracer: Tracer, data: Any) -> Rows:
@@ -82,20 +40,6 @@ def _open_to_score(tracer: Tracer, data: Any) -> Rows:
         with running(tracer.model):
             check_rows_apart(tracer, _any_labels(tracer.model, rows.schema.usual(rows.head(8))))
     return rows
-
-
-def _fill(pieces: Iterable[Tensor], total: int) -> Tensor:
-    """Join tensors without holding them twice."""
-    joined, start = torch.empty(0), 0
-    for piece in pieces:
-        if not start:
-            joined = piece.new_empty(total, *piece.shape[1:], device="cpu")
-        if start + len(piece) <= total:
-            joined[start : start + len(piece)] = piece
-        start += len(piece)
-    if start != total:
-        raise ValueError(f"{total} items gave {start} rows: a collate_fn must keep one row for each item")
-    return joined
 
 
 def log_prob(model: Model, data: Any, samples: int, noise: Tensor | None = None) -> Tensor:
@@ -169,16 +113,6 @@ def _any_labels(model: Model, batch: Batch) -> Batch:
     return Batch(batch.x, model.schema.fill_labels(batch.y, int(model.schema.shares().argmax())))
 
 
-def _refuse_unseen(model: Model, y: Tensor | None, verb: str) -> None:
-    schema = model.schema
-    if y is not None and schema.unseen_labels and not schema.is_blend(y):
-        for label in set(schema.labels(y).long().tolist()) & set(schema.unseen_labels):
-            raise ValueError(
-                f"no training row had the label {schema.label(label)!r}, so it cannot be {verb}: fit on some first, "
-                "or learn it by extend"
-            )
-
-
 def reconstruct(model: Model, data: Any, sample: bool = False, y: Any = None) -> Cells:
     tracer, done = Tracer(model), 0
     tracer.require_own_training("reconstruct")
@@ -249,11 +183,6 @@ def impute(model: Model, data: Any, samples: int, draws: int | None) -> list[Cel
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         warn(f"{model.schema.name(left[0])}{more} had no value in training, so NaN is left there")
     return filled
-
-
-def by_copy(rows: Cells) -> list[Cells]:
-    """From rows that each have an axis of copies, the rows of each copy."""
-    return list(rows.unbind(1)) if isinstance(rows, Tensor) else [list(copy) for copy in zip(*rows, strict=True)]
 
 
 def sample(
@@ -331,7 +260,7 @@ def chosen_y(model: Model, y: Any, count: int, *, partial: bool = False) -> Tens
         return None
     y = schema.conditions(None, count) if y is None else schema.read_y(take(schema.y_array(y)), count, check=False)
     schema.check_conditions(y.nan_to_num(0, math.inf, -math.inf) if partial else y, unknown=True)
-    _refuse_unseen(model, y, "drawn")
+    refuse_unseen(model, y, "drawn")
     return y
 
 
@@ -358,7 +287,7 @@ def decode(model: Model, z: Tensor | int, y: Tensor | None, *, sample: bool = Fa
         pieces = tracer.in_pieces(count, lambda: tracer.drawing_capacity if sample else tracer.capacity, compute)
         if model.schema.ragged:
             return [row for piece in pieces for row in piece]
-        return _blank_unknown(model, _fill(pieces, count))
+        return _blank_unknown(model, joined(pieces, count))
 
 
 def decode_given(model: Model, z: Any, y: Any) -> Cells:

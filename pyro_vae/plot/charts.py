@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..data import Display
 from ..data.containers import as_numpy
-from ..inference import verbs
+from ..inference import passes, verbs
 from ..inference.summaries import shortened
 from ..inference.tracer import Tracer
 from ..limits import integer
@@ -269,7 +269,7 @@ def embedded(vae: Model, data: Any, labels: Any, most: int, *, short: bool = Fal
     rows = tracer.open(data, scored=False)
     positions = rows.spread(most)
     shown = rows.subset(positions)
-    z = verbs.per_row(tracer, shown, tracer.embed_briefly if short else tracer.embed_evenly)
+    z = passes.per_row(tracer, shown, tracer.embed_briefly if short else tracer.embed_evenly)
     if labels is None:
         return z, shown.labels()
     labels = as_numpy(labels)

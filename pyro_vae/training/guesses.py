@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..data import Batch, Indexed, Rows
 from ..data.labels import UNKNOWN
-from ..inference import labels, verbs
+from ..inference import labels, passes, verbs
 from ..inference.tracer import Tracer
 from ..parts.contract import KINDS
 from ..parts.past import is_untrained
@@ -87,7 +87,7 @@ class Guesses:
         shares = shares_of(self.told, model.classes) if self.is_new else model.schema.shares()
         if self.is_new and epoch == self.settled:
             rows.assume(shares.argmax().expand(len(rows)))
-            z = verbs.per_row(tracer, rows, tracer.embed_briefly, any_units=True)
+            z = passes.per_row(tracer, rows, tracer.embed_briefly, any_units=True)
             self.beliefs = spread(z.float(), self.told, shares)[self.unknown]
             model.schema = replace(model.schema, label_shares=tuple(shares.tolist()))
         elif not self.is_new and epoch % self.period == 0:

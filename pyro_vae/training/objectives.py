@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ..data import Arrays, Batch, Rows, Schema
 from ..distributions import is_gaussian, support
+from ..inference.passes import per_row
 from ..inference.structure import arguments
 from ..inference.tracer import Tracer
 from ..inference.traces import Run, own_loss, scored_as, total
-from ..inference.verbs import per_row
 from ..parts.sites import OwnSites
 from ..runtime import first_tensor, mode
 from . import losses

@@ -45,7 +45,7 @@ class ImageDomain(Domain):
         is_image = last or len(shape) == 2 or (len(shape) == 3 and (named or shape[0] <= 4))
         return cls(held, last) if is_image or name_of(arguments.get("decoder")) == "pixels" else None
 
-    def defaults(self, rows: Rows, arguments: dict[str, Any], named: bool) -> dict[str, Any]:  # type: ignore[override]
+    def defaults(self, rows: Rows, arguments: dict[str, Any], named: bool = False) -> dict[str, Any]:  # type: ignore[override]
         found, shape, decoder = look_at(rows), rows.schema.shape, name_of(arguments.get("decoder"))
         if len(shape) == 2 and not (named or decoder == "pixels" or "bits" in found):
             _refuse_series(rows.subset(rows.spread(256)).head(256).x, found)

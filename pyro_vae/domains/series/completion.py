@@ -15,7 +15,7 @@ from ...data import Batch, Ragged, Rows
 from ...data.ragged import before_the_end
 from ...data.rows import RaggedRows
 from ...distributions import mean, unwrap
-from ...inference import verbs
+from ...inference import passes
 from ...inference.anomalies import central_context
 from ...inference.tracer import Tracer
 from ...model import Model
@@ -59,10 +59,10 @@ class Completion:
             ys.extend(() if batch.y is None else [batch.y.cpu()])
             return found
 
-        padded = verbs.per_cell(self.tracer, rows, within, self._copies_within())
+        padded = passes.per_cell(self.tracer, rows, within, self._copies_within())
         filled = [row[:, :length] for row, length in zip(padded, rows.x.lengths.tolist(), strict=True)]
         self._forecast(filled, torch.cat(ys) if ys else None, rows)
-        return verbs.by_copy(filled)
+        return passes.by_copy(filled)
 
     # ---- Holes that come before a row's last value
 
@@ -138,7 +138,7 @@ class Completion:
             wanted = RaggedRows(rows.schema, Ragged.of(tails), None if y is None else y[owners], ready=True)
             count = 1 if self.draws else self.samples
             for tail, found in zip(
-                tails, verbs.per_cell(self.tracer, wanted, self._onwards, math.ceil(count / WIDER)), strict=True
+                tails, passes.per_cell(self.tracer, wanted, self._onwards, math.ceil(count / WIDER)), strict=True
             ):
                 tail.copy_(torch.where(tail.isnan(), found[: len(tail)], tail))
 
