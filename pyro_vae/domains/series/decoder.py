@@ -85,7 +85,7 @@ class Series(NetworkPart):
             schedule = {"steps": min(3000, 300 + 60 * rows // batch_size), "warmup": 0}
         else:
             schedule = {"steps": min(12_000, max(2000, rows * self.steps // 2)), "warmup": 300 * batch_size / rows}
-        return {"batch_size": batch_size, "lr": 0.005, "weight_decay": 0.3 if self.copies else 0.2, **schedule}
+        return {"batch_size": batch_size, "lr": 0.005, "weight_decay": 0.3, **schedule}
 
     @torch.no_grad()
     def initialize(self, x: Tensor, y: Tensor | None = None) -> None:

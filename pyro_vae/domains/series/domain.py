@@ -111,10 +111,12 @@ class SeriesDomain(Domain):
             sizes: dict[str, float] = {"width": width, "blocks": 1}
             prior = ("recurrent", {"width": width})
             return chosen | {"prior": prior, "decoder": ("series", sizes), "net": ("steps", sizes), "latent": channels}
-        sizes = {"width": 128 if channels > 16 else 48, "blocks": 1, "dropout": 0.2}
-        memory = {"levels": True} | ({"width": 128, "dropout": 0.4, "lags": 8} if channels > 16 else {})
-        parts = {"prior": ("recurrent", memory), "decoder": ("series", sizes), "net": ("steps", sizes)}
-        return chosen | parts | {"latent": min(channels, 16)}
+        is_wide = channels > 16
+        sizes = {"width": 128 if is_wide else 48, "blocks": 1, "dropout": 0.2}
+        memory = {"levels": True} | ({"width": 128, "transforms": 4, "dropout": 0.4, "lags": 8} if is_wide else {})
+        decoder = ("series", sizes | ({"dropout": 0.05} if is_wide else {}))
+        parts = {"prior": ("recurrent", memory), "decoder": decoder, "net": ("steps", sizes)}
+        return chosen | parts | {"latent": 10 if is_wide else channels}
 
     def offers(self) -> dict[str, Any]:
         return {"kinds": self.kinds, "never_negative": self.never_negative, "reader": partial(Readings, self.kinds)}
