@@ -1,7 +1,7 @@
 """Strings, and lists of any tokens."""
 
 import textwrap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from narwhals import dependencies
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from ...data import Display, Domain, Ragged, Rows, register_domain
 from ...data.items import as_given
@@ -22,6 +21,7 @@ from ...registry import DECODERS, name_of
 from .codes import END, FIRST, UNSEEN, Embedding
 
 MAX_TOKENS = 2**16  #: different ones
+_LISTERS = ("to_pylist", "to_list", "tolist")  #: the methods by which columns give their values
 
 
 @register_domain("tokens")
@@ -127,7 +127,7 @@ def _rows(data: Any) -> list[Any]:
         return [data]
     if hasattr(data, "columns"):
         raise TypeError("the data is a frame: pass the one column that holds the strings")
-    rows = next((getattr(data, name)() for name in ("to_pylist", "to_list", "tolist") if hasattr(data, name)), data)
+    rows = next((getattr(data, name)() for name in _LISTERS if hasattr(data, name)), data)
     return [row.tolist() if hasattr(row, "tolist") else row for row in rows]
 
 
@@ -140,19 +140,11 @@ def _check(rows: list[Any], is_text: bool) -> None:
 
 def _looks_like_tokens(data: Any) -> bool:
     """Whether it holds strings, lists of those, or lists of unequal length that hold no fractions."""
-    if isinstance(data, (Dataset, DataLoader, str)) or not (
-        isinstance(data, Sequence) or getattr(data, "ndim", 1) == 1
-    ):
+    holds_objects = getattr(getattr(data, "dtype", None), "kind", "O") in "OUT" and not isinstance(data, Tensor)
+    is_column = holds_objects and getattr(data, "ndim", 1) == 1 and any(hasattr(type(data), name) for name in _LISTERS)
+    if not (isinstance(data, (list, tuple)) or (is_column and not hasattr(type(data), "column_names"))):
         return False
-    if not hasattr(data, "__len__") or (hasattr(data, "keys") and not dependencies.is_pandas_series(data)):
-        return False
-    if (
-        getattr(getattr(data, "dtype", None), "kind", "O") not in "OUT"
-        or isinstance(data, Tensor)
-        or hasattr(data, "columns")
-    ):
-        return False
-    rows = data if isinstance(data, Sequence) else _rows(data)
+    rows = data if isinstance(data, (list, tuple)) else _rows(data)
     first = next((row for row in rows if isinstance(row, (str, list, tuple)) and len(row)), None)
     if first is None or isinstance(first, str):
         return first is not None
