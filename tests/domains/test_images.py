@@ -321,7 +321,7 @@ def test_images_from_minus_one_to_one_get_the_right_cure(white):
 def test_large_images_get_a_grid_within_the_limit():
     for size in [(1024, 1024), (1200, 1600), (300, 4000)]:
         layout = ImageDomain((*size, 3), channels_last=True)
-        latent = layout.defaults(open_rows(photos(1, size), Schema((3, *size), layout=layout)), {})["latent"]
+        _, latent = layout.defaults(open_rows(photos(1, size), Schema((3, *size), layout=layout)), {})["latent"]
         assert 2**14 < math.prod(latent) <= 2**16 and priors.Pyramid(math.prod(latent), 2, grid=latent).levels
 
 
