@@ -13,6 +13,11 @@ from ..parts.network import NetFactory, NetworkPart, Shape
 from ..parts.scaling import Proportions, Scaler, soften
 
 
+def posterior_scale(output: Tensor) -> Tensor:
+    """From a network's output, a scale between e⁻⁹ and e³, which is about e⁻¹ at first."""
+    return (bound(output + 2, 6) - 3).exp()
+
+
 class Encoder(NetworkPart):
     """Maps rows to a Gaussian's mean and scale, and to `extra` more numbers for a subclass to use.
 
@@ -65,7 +70,7 @@ class Encoder(NetworkPart):
         if self.categories is not None:
             h = torch.cat([h, self.categories(x)], -1)
         loc, log_scale, extra = self.run(h, y).split(self.split, -1)
-        return loc, (bound(log_scale + 2, 6) - 3).exp(), extra  # from e⁻⁹ to e³, and about e⁻¹ at first
+        return loc, posterior_scale(log_scale), extra
 
 
 class Categories(nn.Module):

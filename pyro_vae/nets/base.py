@@ -2,11 +2,17 @@
 
 import math
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..runtime import uses_bf16
+from ..runtime import uses_bf16, uses_dropout
 
 Shape = tuple[int, ...]
+
+
+def dropped(h: Tensor, chance: float, module: nn.Module) -> Tensor:
+    """Only `fit` and `loss` drop units. A module starts in train mode, and NUTS needs a fixed density."""
+    return F.dropout(h, chance, module.training and uses_dropout.get())
 
 
 class Net(nn.Module):

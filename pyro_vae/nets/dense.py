@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from ..limits import MAX_LAYERS, integer, number, reserve, sizes
 from ..registry import register_net
-from ..runtime import uses_dropout
-from .base import Net, Shape
+from .base import Net, Shape, dropped
 
 
 class Linear(nn.Linear):
@@ -59,8 +58,7 @@ class GatedBlock(nn.Module):
     def forward(self, h: Tensor) -> Tensor:
         normed = F.layer_norm(h, (self.gate.in_features,))
         inner = F.silu(self.gate(normed)) * self.value(normed)
-        # Only `fit` and `loss` drop units. A module starts in train mode, and NUTS needs a fixed density.
-        return h + self.out(F.dropout(inner, self.dropout, self.training and uses_dropout.get()))
+        return h + self.out(dropped(inner, self.dropout, self))
 
 
 @register_net("resmlp")

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..limits import number, reserve
-from ..runtime import uses_dropout
-from .base import Shape
+from .base import Shape, dropped
 
 
 class Convolution(nn.Conv2d):
@@ -38,7 +37,7 @@ class GridBlock(nn.Module):
         nn.init.zeros_(self.out.weight)
 
     def forward(self, h: Tensor) -> Tensor:
-        return h + self.out(F.dropout(F.silu(self.look(h)), self.dropout, self.training and uses_dropout.get()))
+        return h + self.out(dropped(F.silu(self.look(h)), self.dropout, self))
 
 
 class Places(nn.Module):

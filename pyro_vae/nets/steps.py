@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..limits import MAX_LAYERS, integer, number, reserve
 from ..registry import register_net
-from ..runtime import uses_bf16, uses_dropout
-from .base import Net, Shape
+from ..runtime import uses_bf16
+from .base import Net, Shape, dropped
 from .dense import Linear
 
 CLOCK = 32  #: how many numbers tell a step's place
@@ -20,10 +20,6 @@ def clock(like: Tensor) -> Tensor:
     places = torch.arange(like.shape[-2], device=like.device)[:, None]
     angles = places * (1.6 * 0.724 ** torch.arange(CLOCK // 2, device=like.device))
     return torch.cat([angles.cos(), angles.sin()], -1).to(like.dtype).expand(*like.shape[:-1], -1)
-
-
-def dropped(h: Tensor, chance: float, module: nn.Module) -> Tensor:
-    return F.dropout(h, chance, module.training and uses_dropout.get())
 
 
 @register_net("steps")

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ...distributions import bound
-from ...encoders.base import Encoder
+from ...encoders.base import Encoder, posterior_scale
 from ...limits import number
 from ...nets import ResMLP
 from ...parts.network import NetFactory, Shape
@@ -70,7 +69,7 @@ class Outlined(Encoder):
 
     def _outline(self, small: Tensor, y: Tensor | None) -> dist.Normal:
         loc, log_scale = self.read(self._beside_y(small.where(~small.isnan(), 0), y)).unbind(-2)
-        return dist.Normal(loc, (bound(log_scale + 2, 6) - 3).exp())
+        return dist.Normal(loc, posterior_scale(log_scale))
 
     def _beside_y(self, h: Tensor, y: Tensor | None) -> Tensor:
         y = self.scaled(y)

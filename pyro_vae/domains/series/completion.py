@@ -105,8 +105,8 @@ class Completion:
 
     def _smoother(self) -> Smoother:
         """It is kept until the model changes."""
-        tracer, model = self.tracer, self.model
-        if model not in _known or _known[model][0] != tracer.fingerprint():
+        model, state = self.model, self.tracer.fingerprint()
+        if model not in _known or _known[model][0] != state:
             steps, device = min(max(model.shape[0], 4), LONGEST_DRAW), first_tensor(model).device
             count = min(DRAWN_STEPS // steps, 4096)
             y = model.schema.typical_y(count, central_context(model, count))
@@ -117,7 +117,7 @@ class Completion:
                 series = model.run_decoder(z, given).sample()[..., self.real].cpu().double()
             series = torch.cat([series, z.cpu()], 2) if self.others else series
             lags = max(1, min(usual_lags(steps), steps - 1, BLOCK // series.shape[2]))
-            _known[model] = tracer.fingerprint(), Smoother(series, self._numbers(y, count), lags, not self.window)
+            _known[model] = state, Smoother(series, self._numbers(y, count), lags, not self.window)
         return _known[model][1]
 
     def _numbers(self, y: Tensor | None, rows: int) -> Tensor:

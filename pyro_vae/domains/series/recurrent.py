@@ -11,8 +11,9 @@ from ...data.ragged import before_the_end
 from ...distributions import flows, mean
 from ...limits import integer, number, reserve
 from ...nets import Net
+from ...nets.base import dropped
 from ...nets.dense import Linear
-from ...nets.steps import LSTM, dropped
+from ...nets.steps import LSTM
 from ...parts.network import ContextPart, Shape, shifts
 from ...registry import register_prior
 from ...runtime import uses_bf16

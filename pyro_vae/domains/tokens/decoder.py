@@ -12,8 +12,9 @@ from torch.distributions import constraints
 from ...distributions import Incomplete
 from ...limits import MAX_STEPS, integer, number, reserve
 from ...nets import MLP, Net
+from ...nets.base import dropped
 from ...nets.dense import Linear
-from ...nets.steps import LSTM, dropped
+from ...nets.steps import LSTM
 from ...parts.network import ContextPart, Shape
 from ...registry import register_decoder
 from ...runtime import uses_bf16

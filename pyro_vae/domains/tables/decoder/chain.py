@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ....limits import reserve
 from ....nets import Net
+from ....nets.base import dropped
 from ....nets.dense import Linear
-from ....runtime import uses_bf16, uses_dropout
+from ....runtime import uses_bf16
 from .facts import EVERY, FEATURES, Cells
 from .measuring import SPIKES
 
@@ -63,7 +64,7 @@ class Chain(Net):
         for block in self.blocks:
             h = h + _per_column(F.silu(h), _of(block, columns))
         h = F.silu(h)
-        h = F.dropout(h, self.dropout, self.training and uses_dropout.get()) if self.dropout else h
+        h = dropped(h, self.dropout, self) if self.dropout else h
         dtype = self.answer.dtype
         logits = {
             place: self.choosers[key](h[place]).to(dtype).reshape(*heard.shape[:-2], -1)
