@@ -11,7 +11,7 @@ from pyro_vae import compare, datasets
 from pyro_vae.registry import PRIORS
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--priors", nargs="+", help="by default every registered one")
+parser.add_argument("--priors", nargs="+", help="by default every registered one but recurrent, which needs sequences")
 parser.add_argument("--module", action="append", default=[], help="a Python file that registers priors")
 parser.add_argument("--seeds", type=int, default=3, help="how many runs of each prior")
 parser.add_argument("--epochs", type=int, help="by default the library's budget")
@@ -22,7 +22,8 @@ args = parser.parse_args()
 
 for module in args.module:
     runpy.run_path(module)
-variants = {prior: {"prior": prior} for prior in args.priors or PRIORS}
+priors = args.priors or [prior for prior in PRIORS if prior != "recurrent"]
+variants = {prior: {"prior": prior} for prior in priors}
 train, test = datasets.mnist()
 result = compare(
     variants, train, test, seeds=args.seeds, samples=args.samples, epochs=args.epochs, run_dir=args.run_dir
