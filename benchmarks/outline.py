@@ -1,6 +1,6 @@
 """The default image model beside a plain grid, and beside that grid's second stage. It needs timm.
 
-    python benchmarks/outline.py FOLDER --epochs 2
+    python benchmarks/outline.py FOLDER --epochs 4
 
 FOLDER holds the gzipped IDX files of MNIST or Fashion-MNIST, or a folder `train` for `ImageFolder`. Of its training
 images, 48,000 are trained on and the last 2,000 are held out.
@@ -9,6 +9,7 @@ images, 48,000 are trained on and the last 2,000 are held out.
 import argparse
 import gzip
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -67,29 +68,29 @@ def midpoints(vae, images):
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--epochs", type=int, help="in place of the default. A second stage gets half as many")
+parser.add_argument("--epochs", type=int, default=8, help="of the default model. The others get about the same time")
+parser.add_argument("--alone", action="store_true", help="leave the others out")
 parser.add_argument("--out", type=Path, default="runs/outline")
 options = parser.parse_args()
 header()
 images, labels = read(options.folder)
 train, test, labels = images[:48_000], images[-2000:], labels[-2000:]
 default = fitted("default", lambda: VAE.from_data(train), epochs=options.epochs)
-plain = fitted("plain grid", lambda: VAE.from_data(train, latent=default.config.grid), epochs=options.epochs)
-second = fitted(
-    "second stage",
-    lambda: plain.with_prior("flow_matching"),
-    only="prior",
-    epochs=options.epochs and options.epochs // 2,
-)
+models = {"default": default}
+if not options.alone:
+    plain, half = partial(VAE.from_data, train, latent=default.config.grid), options.epochs // 2
+    models["plain grid"] = fitted("plain grid", plain, epochs=round(1.25 * options.epochs))
+    first = fitted("first stage", plain, epochs=half)
+    models["two stages"] = fitted("two stages", lambda: first.with_prior("flow_matching"), only="prior", epochs=half)
 
 distance, size = Frechet(test[:COUNT] / 255), default.config.outline
 print(f"real images: distance {distance(test[COUNT:] / 255):.1f}")
 print(f"{size} principal components: accuracy {accuracy(PCA(size).fit_transform(test.flatten(1) / 255)):.1%}")
-for name, vae in {"default": default, "plain grid": plain, "second stage": second}.items():
+for name, vae in models.items():
     drawn = vae.generate(COUNT)
     plot.grid(drawn[:48], 16).save(options.out / f"{name}.png")
     print(f"{name}: distance {distance(drawn / 255):.1f}")
-    if vae is not second:
+    if name != "two stages":
         psnr = 10 * math.log10(255**2 / (vae.reconstruct(test[:500]) - test[:500]).square().mean())
         bits, right = vae.evaluate(test[:500], 1).bits_per_dim, accuracy(vae.embed(test, short=True))
         print(f"  {bits:.3f} bits, {psnr:.1f} dB, accuracy {right:.1%}")

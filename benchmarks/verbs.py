@@ -2,6 +2,7 @@
 
 import argparse
 import runpy
+import string
 import subprocess
 import sys
 import tempfile
@@ -14,12 +15,12 @@ import scipy.sparse
 import torch
 from common import header, seconds, spread
 
-from pyro_vae import VAE, compare, datasets
+from pyro_vae import VAE, audit, compare, datasets
 from pyro_vae.estimator import VAEEstimator
 from pyro_vae.registry import PRIORS
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["verbs", "around", "steps", "recording", "process"])
+parser.add_argument("parts", nargs="*", default=["verbs", "special", "around", "steps", "recording", "process"])
 parser.add_argument("--rows", type=int, default=10_000)
 args = parser.parse_args()
 train, test = datasets.mnist()
@@ -31,6 +32,18 @@ def frame(count: int) -> pd.DataFrame:
     values = rng.normal(size=(count, 5)) @ rng.normal(size=(5, 23)) + rng.normal(size=(count, 23))
     numbers = {f"n{k}": np.where(rng.random(count) < 0.05, np.nan, values[:, k].round(2)) for k in range(16)}
     return pd.DataFrame(numbers | {f"c{k}": pd.cut(values[:, k], 4, labels=list("abcd")) for k in range(16, 23)})
+
+
+def series(count: int) -> list[np.ndarray]:
+    """Random walks of five channels and 20 to 80 steps."""
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=(steps, 5)).cumsum(0) for steps in rng.integers(20, 81, count)]
+
+
+def words(count: int) -> list[str]:
+    """Random strings of 5 to 40 letters."""
+    rng = np.random.default_rng(0)
+    return ["".join(rng.choice(list(string.ascii_lowercase), size)) for size in rng.integers(5, 41, count)]
 
 
 def cases() -> dict[str, tuple[VAE, object]]:
@@ -46,9 +59,16 @@ def cases() -> dict[str, tuple[VAE, object]]:
     photos = torch.randint(256, (args.rows // 20, 3, 40, 56), dtype=torch.uint8)
     for name, x in {"table": frame(args.rows), "counts": counts, "photographs": photos}.items():
         found[name] = VAE.from_data(x).initialize(x), x
+    for name, x in {"series": series(args.rows // 20), "tokens": words(args.rows // 5)}.items():
+        found[name] = VAE.from_data(x), x
+        found[name][0].fit(x, epochs=1, progress=False)  # or its draws would be of any length
     found["photographs, flow_matching"] = found["photographs"][0].with_prior("flow_matching"), photos[:50]
     found["photographs, categorical"] = VAE(decoder="categorical", shape=photos.shape[1:]), photos[:50]
     return found
+
+
+def length(x: object) -> int:
+    return len(x) if isinstance(x, list) else x.shape[0]
 
 
 def verbs() -> None:
@@ -62,18 +82,62 @@ def verbs() -> None:
         x, one = (data[0], tuple(part[:1] for part in data)) if vae.classes else (data, data[:1])
 
         def sample(data: object, vae: VAE = vae) -> None:
-            vae.sample(len(data[1]), data[1]) if vae.classes else vae.sample(data.shape[0])
+            vae.sample(len(data[1]), data[1]) if vae.classes else vae.sample(length(data))
 
         cells = []
         for work in (vae.embed, vae.reconstruct, sample, partial(vae.log_prob, samples=1), vae.anomaly, vae.impute):
             try:
                 single = min(seconds(partial(work, one)) for _ in range(2))
-                cells.append(f"{1e3 * single:.1f} / {1e6 * seconds(partial(work, data)) / x.shape[0]:.0f}")
+                cells.append(f"{1e3 * single:.1f} / {1e6 * seconds(partial(work, data)) / length(x):.0f}")
             except ValueError:  # the model has no such verb
                 cells.append("")
         with tempfile.TemporaryDirectory() as folder:
             files = seconds(lambda vae=vae: type(vae).load(vae.save(Path(folder, "model"))))
         print("|", " | ".join([name, *cells, f"{1e3 * files:.0f}"]), "|", flush=True)
+
+
+def special() -> None:
+    """What only some models are asked."""
+    table, walks, digits, labels = frame(args.rows), series(args.rows // 50), train.x[:2000], train.y[:2000]
+    photos, texts = torch.randint(256, (100, 3, 40, 56), dtype=torch.uint8), words(500)
+    cells = scipy.sparse.csr_matrix(np.random.default_rng(0).poisson(0.1, (1000, 3000)))
+    tables, steps, images, tokens = (VAE.from_data(x) for x in (table, walks, photos, texts))
+    classifier, batches = VAE("maf", classes=10), VAE.from_data((cells, ["old"] * 1000), classes=["old"])
+    for vae, data in [(tables, table), (steps, walks), (tokens, texts), (classifier, (digits, labels))]:
+        vae.fit(data, epochs=2, progress=False)
+    batches.fit((cells, ["old"] * 1000), epochs=1, progress=False)
+
+    def without(gap: slice) -> list[np.ndarray]:
+        copies = [walk.copy() for walk in walks]
+        for walk in copies:
+            walk[gap] = np.nan
+        return copies
+
+    gaps, ends = without(slice(5, 15)), without(slice(-10, None))
+    jobs = {
+        "a table: `sample`": (len(table), tables.sample),
+        "`given` a level of a quarter of the rows": (len(table), lambda n: tables.sample(n, given={"c22": "b"})),
+        "`given` a number": (len(table), lambda n: tables.sample(n, given={"n15": 1.0})),
+        "`where` true of half": (len(table), lambda n: tables.sample(n, where=lambda rows: rows["n3"] > 0)),
+        "`impute(draws=5)`": (len(table), lambda n: tables.impute(table[1 : n + 1], draws=5)),
+        "`audit`": (2000, lambda n: audit(tables, table[: max(n, 50)], table[-max(n, 50) :])),
+        "MNIST: `predict`": (2000, lambda n: classifier.predict(digits[:n])),
+        "`loss`, with its backward pass": (256, lambda n: classifier.loss(digits[:n], labels[:n]).backward()),
+        "counts: `extend`": (1000, lambda n: batches.extend((cells[:n], ["new"] * n), progress=False)),
+        "series: `impute` of a gap of 10 steps": (len(walks), lambda n: steps.impute(gaps[:n])),
+        "of the last 10": (len(walks), lambda n: steps.impute(ends[:n])),
+        "the same with `draws=20`": (len(walks), lambda n: steps.impute(ends[:n], draws=20)),
+        "`interpolate`": (64, lambda n: steps.interpolate(walks[0], walks[1], n + 2)),
+        "tokens: `interpolate`": (64, lambda n: tokens.interpolate(texts[0], texts[1], n + 2)),
+        "photographs: `interpolate`": (64, lambda n: images.interpolate(photos[0], photos[1], n + 2)),
+        "`embed(short=True)`": (100, lambda n: images.embed(photos[:n], short=True)),
+    }
+    print("\n| call | ms for one row | rows | µs a row for those |\n|---|---|---|---|")
+    for name, (many, work) in jobs.items():
+        single = min(seconds(partial(work, 1)) for _ in range(2))
+        print(f"| {name} | {1e3 * single:.0f} | {many:,} | {1e6 * seconds(partial(work, many)) / many:,.0f} |", flush=True)
+    wide = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 250)))
+    print(f"\nThe first anomaly on 250 columns takes {seconds(partial(VAE.from_data(wide).anomaly, wide[:1])):.1f} s")
 
 
 def around() -> None:
@@ -144,4 +208,4 @@ def process() -> None:
 
 header()
 for part in args.parts:
-    {"verbs": verbs, "around": around, "steps": steps, "recording": recording, "process": process}[part]()
+    {job.__name__: job for job in (verbs, special, around, steps, recording, process)}[part]()

@@ -17,7 +17,7 @@ from ..registry import DECODERS, ENCODERS, NETS, PRIORS, Recipe, Spec
 from ..runtime import callers_device, first_tensor, on_its_device, running, seeded, signature
 from .config import Config
 from .contract import BESIDE_PRIOR, KINDS, Borrowed, call, call_prior, loss_of, own_loss
-from .past import past_of
+from .past import note_built, past_of
 from .steps import advance, for_decoder, refuse_foresight, takes_past
 
 
@@ -68,7 +68,9 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
     with callers_device.get():  # the new parts join the given ones' device and dtype, or else take the defaults
         anchor = first_tensor(nn.ModuleList(given.values()))
     for kind, part in parts.items():
-        past_of(part if kind in given else part.to(anchor))  # from now on its state dict tells it
+        past_of(part)  # from now on its state dict tells it
+        if kind not in given:
+            note_built(part.to(anchor))
     descriptions: dict[str, Any] = {kind: recipe.describe() for kind, recipe in recipes.items()}
     config = Config(
         latent, described, **descriptions, conditioned=conditioned, grid=grid, outline=outline, stepwise=stepwise

@@ -20,10 +20,12 @@ class Past:
         rows: How many rows its scales came from, or 0 if it has seen none.
         lent: The checksum of its weights when `model` or `guide` first put them into Pyro's parameter store, since the
             library last trained them. No checksum equals the empty one, which says that they are known to have changed.
+        built: The checksum of its first weights, if the library built it.
     """
 
     rows: int = 0
     lent: str | None = None
+    built: str | None = None
 
 
 def past_of(part: nn.Module) -> Past:
@@ -32,6 +34,15 @@ def past_of(part: nn.Module) -> Past:
         part.register_state_dict_post_hook(_save)
         part.register_load_state_dict_pre_hook(_load)
     return vars(part)["_past"]
+
+
+def note_built(part: nn.Module) -> None:
+    past_of(part).built = _checksum(part)
+
+
+def is_as_built(part: nn.Module) -> bool:
+    """Whether its weights are still the random ones, which nobody has set, trained or frozen."""
+    return past_of(part).built == _checksum(part) and all(weight.requires_grad for weight in part.parameters())
 
 
 def lend(part: nn.Module) -> None:
@@ -61,12 +72,15 @@ def take_back(part: nn.Module) -> None:
 
 def describe(part: nn.Module) -> dict[str, Any]:
     """The part's past as JSON, from which `recall` sets it again."""
-    return {"rows": past_of(part).rows, "trained_by_pyro": trained_by_pyro(part)}
+    past = past_of(part)
+    built = {"built": past.built} if past.built and past.rows <= 0 else {}
+    return {"rows": past.rows, "trained_by_pyro": trained_by_pyro(part), **built}
 
 
 def recall(part: nn.Module, described: dict[str, Any]) -> None:
     past = past_of(part)
     past.rows, past.lent = int(described["rows"]), "" if described["trained_by_pyro"] else None
+    past.built = described.get("built")
 
 
 def _checksum(part: nn.Module) -> str:

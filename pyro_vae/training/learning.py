@@ -15,6 +15,7 @@ from ..inference.tracer import Tracer
 from ..model import Model
 from ..parts import initializing, past
 from ..runtime import CPU, first_tensor, on_its_device, running, seeded
+from . import starting
 
 
 def draw_sample(rows: Rows) -> Batch:
@@ -30,6 +31,9 @@ def initialize(model: Model, rows: Rows, sample: Batch, kinds: Iterable[str]) ->
         unseen, cells = unseen & set(schema.unseen_labels), cells & set(schema.empty_cells)
     if kinds:
         set_scales(model, with_rare_values(sample, rows), kinds)
+    if {"encoder", "decoder"} <= set(kinds) and (anchor := first_tensor(model)).device.type in ("cpu", "cuda"):
+        with running(model):
+            starting.from_components(model, sample.x.to(anchor.device))
     names: Any = {"columns": rows.schema.columns, "context_columns": rows.schema.context_columns}
     model.schema = replace(schema, **names, unseen_labels=tuple(sorted(unseen)), empty_cells=tuple(sorted(cells)))
 

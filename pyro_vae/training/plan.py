@@ -22,6 +22,7 @@ from .request import SMALL, Curve, Request, draws_of, value_at
 HIDING = 0.125  #: with `missing=True`, this share of the rows lose random cells
 DECAYING = "linear rise over 100 steps or a twentieth of the run, then linear decay to zero"
 CONSTANT = "linear rise over 100 steps or fewer, then constant"
+BRIEF = 250_000  #: a run that sees fewer rows in all is brief
 CAPTURE_STEPS = 200  #: a shorter run does not repay the capture of its step
 COMPILE_STEPS = 30_000  #: compiling takes as long as it saves over 10,000 to 35,000 steps, whatever the model
 CAPTURE_WIDTH = 2**14  #: with this many numbers for a row, Python's share of a step is slight and recording is costly
@@ -123,7 +124,7 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
         raise ValueError("only='prior' has nothing to train: this model does not call self.prior")
     if request.batch_size and rows.batch_size and request.batch_size != rows.batch_size:
         raise ValueError(f"batch_size is {request.batch_size}, but the loader's is {rows.batch_size}: give one")
-    advice = advice_for(tracer, count, request.only)
+    advice = advice_for(tracer, count, request.only, request.epochs)
     suited = min(advice["batch_size"], max(8, 2**24 // (tracer.structure.width * draws)))
     batch_size = min(count, int(request.batch_size or rows.batch_size or suited))
     steps = rows.steps(batch_size)
@@ -133,13 +134,13 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     ours = request.optimizer is None
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
-        warmup = min(epochs / 3, advice["warmup"]) if ours and not (request.only or callable(request.beta)) else 0
+        warmup = min(epochs / (2 if advice["is_brief"] else 3), advice["warmup"]) if ours and not (request.only or callable(request.beta)) else 0
     schedule = CONSTANT if request.own_loop and not request.epochs else DECAYING
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
         "schedule": "given" if callable(request.lr) else schedule,
         "lr": _recorded("lr", request.lr or advice["lr"] or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
-        "betas": (0.9, 0.99),
+        "betas": (0.8, 0.98) if advice["is_brief"] else (0.9, 0.99),
         "weight_decay": advice["weight_decay"],
         "clip": 100.0,
     }
@@ -172,7 +173,7 @@ def hiding_for(tracer: Tracer) -> float:
     return HIDING if tracer.model.missing and tracer.structure.data_site == "x" else 0.0
 
 
-def advice_for(tracer: Tracer, rows: int, only: str | None) -> dict[str, Any]:
+def advice_for(tracer: Tracer, rows: int, only: str | None, epochs: int | None = None) -> dict[str, Any]:
     """The defaults for this many rows. The decoder may know better or, if it is trained alone, the prior."""
     steps, batch_size = (3000, 64) if rows < SMALL else (9400, 256)
     if only and tracer.model.config.stepwise:  # a batch has latents for many steps, and they are encoded anew
@@ -180,7 +181,10 @@ def advice_for(tracer: Tracer, rows: int, only: str | None) -> dict[str, Any]:
     elif only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
         steps = 4 * steps if tracer.structure.own_loss else 1500
     usual = {"steps": steps, "batch_size": batch_size, "lr": None, "weight_decay": 0.1, "patience": 10, "warmup": 10}
-    return usual | getattr(tracer.model.parts[only or "decoder"], "training_defaults", lambda _: {})(rows)
+    own = getattr(tracer.model.parts[only or "decoder"], "training_defaults", lambda _: {})(rows)
+    # A few passes over many rows go further with more steps, and with less momentum.
+    is_brief = not (own or only) and rows >= SMALL and (epochs or BRIEF) * rows < BRIEF
+    return usual | {"is_brief": is_brief} | ({"batch_size": 128} if is_brief else own)
 
 
 def _recorded(name: str, value: float | Curve) -> float | tuple[float, ...]:

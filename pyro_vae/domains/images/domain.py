@@ -190,4 +190,4 @@ def _for_photographs(image: tuple[int, ...], rows: int, has_outline: bool) -> di
     if not has_outline:
         return chosen
     encoder = {} if rows >= 5000 else {"width": 128, "dropout": 0.2}
-    return chosen | {"latent": (16 if image[0] == 1 else 32, chosen["latent"]), "encoder": ("outlined", encoder)}
+    return chosen | {"latent": (32, chosen["latent"]), "encoder": ("outlined", encoder)}
