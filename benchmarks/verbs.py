@@ -135,7 +135,9 @@ def special() -> None:
     print("\n| call | ms for one row | rows | µs a row for those |\n|---|---|---|---|")
     for name, (many, work) in jobs.items():
         single = min(seconds(partial(work, 1)) for _ in range(2))
-        print(f"| {name} | {1e3 * single:.0f} | {many:,} | {1e6 * seconds(partial(work, many)) / many:,.0f} |", flush=True)
+        print(
+            f"| {name} | {1e3 * single:.0f} | {many:,} | {1e6 * seconds(partial(work, many)) / many:,.0f} |", flush=True
+        )
     wide = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 250)))
     print(f"\nThe first anomaly on 250 columns takes {seconds(partial(VAE.from_data(wide).anomaly, wide[:1])):.1f} s")
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from . import decoders, encoders, priors  # noqa: F401  (importing them registers the built-in parts)
 from .data import Domain, Schema
+from .data.batch import move
 from .data.labels import Name
 from .data.ragged import before_the_end
-from .data.schema import move
 from .distributions import flattened, to_pyro
 from .distributions.adapter import Adapter
 from .distributions.grids import with_outline

@@ -36,11 +36,18 @@ MODELS = [
     ("flow_matching", "outlined", "gaussian", "conv", {"shape": (1, 8, 7), "latent": (2, (2, 4, 4))}),
 ]
 
-for *parts, settings in MODELS:
-    path = Path(f"tests/saved/format-{files.FORMAT}/{'-'.join(parts)}.safetensors")
-    if path.exists():
-        continue
-    torch.manual_seed(0)
+
+def keep(name, train, *arguments):
+    """`train` gives a model and its outputs."""
+    path = Path(f"tests/saved/format-{files.FORMAT}/{name}.safetensors")
+    if not path.exists():
+        torch.manual_seed(0)
+        vae, kept = train(*arguments)
+        vae.save(path)
+        path.with_suffix(".json").write_text(json.dumps(kept, default=torch.Tensor.tolist) + "\n")
+
+
+def from_parts(parts, settings):
     vae = tiny(*parts, **{"latent": 3, **settings})
     x, z = rows(64, vae.shape, parts[2]), torch.randn(2, vae.latent)
     y = torch.arange(64) % 3 if vae.classes else torch.randn(64, 2) if vae.context else None
@@ -48,11 +55,20 @@ for *parts, settings in MODELS:
         x[::3, 1] = torch.nan
     fit(vae, (x, y), epochs=20, lr=0.01)
     given = {"x": x[:2], "y": None if y is None else y[:2], "z": z}
-    kept = given | outputs(vae.eval(), **given)
-    vae.save(path)
-    path.with_suffix(".json").write_text(
-        json.dumps({k: None if v is None else v.tolist() for k, v in kept.items()}) + "\n"
-    )
+    return vae, given | outputs(vae.eval(), **given)
+
+
+def from_data(data, arguments, outputs_of):
+    vae = VAE.from_data(data, **arguments)
+    fit(vae, data, epochs=20)
+    return vae, outputs_of(vae, data)
+
+
+def from_a_subclass():
+    """It has a constructor of its own, and another prior than that was given."""
+    vae = TwoLevelVAE(8, shape=6, latent=2, net=("mlp", SMALL["mlp"]), classes=3).with_prior(("maf", SMALL["maf"]))
+    fit(vae, LABELLED, epochs=20, lr=0.01)
+    return vae, subclass_outputs(vae)
 
 
 # Models that `from_data` built, which have a layout.
@@ -67,32 +83,11 @@ FROM_DATA = {
     ),
     "named-genes": (cells(30, 12), {"prior": "normal", "net": ("resmlp", SMALL["resmlp"]), "latent": 2}),
 }
-for name, (data, arguments) in FROM_DATA.items():
-    path = Path(f"tests/saved/format-{files.FORMAT}/layouts/{name}.safetensors")
-    if not path.exists():
-        torch.manual_seed(0)
-        vae = VAE.from_data(data, **arguments)
-        fit(vae, data, epochs=20)
-        vae.save(path)
-        kept = {key: value.tolist() for key, value in layout_outputs(vae, data).items()}
-        path.with_suffix(".json").write_text(json.dumps(kept) + "\n")
 
-
-# A subclass with a constructor of its own, and another prior than that was given.
-path = Path(f"tests/saved/format-{files.FORMAT}/subclasses/two-levels.safetensors")
-if not path.exists():
-    torch.manual_seed(0)
-    vae = TwoLevelVAE(8, shape=6, latent=2, net=("mlp", SMALL["mlp"]), classes=3).with_prior(("maf", SMALL["maf"]))
-    fit(vae, LABELLED, epochs=20, lr=0.01)
-    vae.save(path)
-    path.with_suffix(".json").write_text(json.dumps(subclass_outputs(vae).tolist()) + "\n")
-
-
-for name, (data, arguments) in STEPS.items():
-    path = Path(f"tests/saved/format-{files.FORMAT}/steps/{name}.safetensors")
-    if not path.exists():
-        torch.manual_seed(0)
-        vae = VAE.from_data(data, **arguments)
-        fit(vae, data, epochs=20)
-        vae.save(path)
-        path.with_suffix(".json").write_text(json.dumps(steps_outputs(vae, data).tolist()) + "\n")
+for *parts, settings in MODELS:
+    keep("-".join(parts), from_parts, parts, settings)
+for name, case in FROM_DATA.items():
+    keep(f"layouts/{name}", from_data, *case, layout_outputs)
+for name, case in STEPS.items():
+    keep(f"steps/{name}", from_data, *case, steps_outputs)
+keep("subclasses/two-levels", from_a_subclass)

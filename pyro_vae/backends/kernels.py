@@ -1,6 +1,7 @@
 """Faster routes on the CPU to results that PyTorch already defines."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -48,9 +49,12 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-class FastProducts(TorchFunctionMode):
-    """Sends every large `F.linear` that needs no gradient through oneDNN, in any part."""
+def fast_products() -> AbstractContextManager[Any]:
+    """A block in which every large `F.linear` that needs no gradient goes through oneDNN, if that is faster here."""
+    return _FastProducts() if _ONEDNN else nullcontext()
 
+
+class _FastProducts(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and not torch.is_grad_enabled() and suits_onednn(*args[:2]):
             return onednn_linear(*args)

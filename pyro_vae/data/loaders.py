@@ -13,11 +13,12 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..runtime import CPU, seeded
+from .batch import Batch
 from .containers import as_numpy, take
 from .domain import unwrapped
 from .items import as_given, as_pair, collate
 from .rows import Indexed, Rows
-from .schema import Batch, Schema
+from .schema import Schema
 
 _LOADER_OPTIONS = (
     *("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory", "timeout"),

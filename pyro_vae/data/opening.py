@@ -9,13 +9,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from ..datasets import DynamicImages
 from ..runtime import CPU, seeded
+from .batch import Batch
 from .containers import as_array, take
 from .domain import Domain, unwrapped
 from .items import as_given, as_pair, collate, holds_items, is_item, mixed_shapes, refuse_unused_values
 from .loaders import Items, Stream, listed
 from .ragged import Ragged
 from .rows import Arrays, RaggedRows, Rows
-from .schema import Batch, Schema
+from .schema import Schema
 
 
 def open_rows(data: Any, schema: Schema) -> Rows:

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from ..progress import Bar
+from .batch import Batch
 from .containers import as_array, as_numpy, column_names, take
 from .ragged import Ragged
-from .schema import Batch, Schema
+from .schema import Schema
 
 BLOCK = 2**22  #: how many cells are read at once where the caller has no batch size of its own
 
 
 class Selection(NamedTuple):
-    """A batch that is yet to be read, as `read(positions)`, from rows on the GPU. A CUDA graph can then do that."""
+    """A batch that is yet to be read, as `read(positions)`. A CUDA graph or a compiled step can then do that too."""
 
     read: Callable[[Tensor], Batch]
     positions: Tensor
@@ -165,6 +166,8 @@ class Arrays(Indexed):
     Arrays that are `ready` come from a `Batch`, so they are as the model takes them, and not as the user holds them.
     """
 
+    in_place = False  #: whether they lie where the model is, and only torch is needed to read them
+
     def __init__(self, schema: Schema, x: Any, y: Any = None, redraw: bool = False, *, ready: bool = False):
         self.given_y, y = y, y if schema.y_width else None
         names = (
@@ -190,7 +193,7 @@ class Arrays(Indexed):
         return map(self._select, batches)
 
     def epoch(self, size: int, seed: int, share: slice) -> Iterator[Batch | Selection | None]:
-        if not self.index.is_cuda:
+        if not self.in_place:
             return super().epoch(size, seed, share)
         shares = (index[share] for index in self.order(size, seed))
         return (Selection(self._select, index) if len(index) else None for index in shares)
@@ -208,6 +211,9 @@ class Arrays(Indexed):
 
     def hold(self, device: torch.device) -> None:
         if device.type in ("cpu", "meta") or hasattr(self.x, "toarray"):
+            arrays = [array for array in (self.x, self.y) if array is not None]
+            is_plain = all(isinstance(a, Tensor) and a.is_cpu and a.layout == torch.strided for a in arrays)
+            self.in_place = is_plain and device.type == "cpu" and self.schema.layout is None
             return
         room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30
         stays_narrow = str(self.x.dtype).endswith("uint8")
@@ -218,7 +224,7 @@ class Arrays(Indexed):
             x = torch.cat([piece.byte() for piece in pieces]) if stays_narrow else take(self.x, self.index)
             self.x, self.y = Batch(x, y).to(device)
             self.assumed = None if self.assumed is None else self.assumed[self.index].to(device)
-            self.index = torch.arange(len(self), device=device)
+            self.index, self.in_place = torch.arange(len(self), device=device), device.type == "cuda"
 
 
 class RaggedRows(Arrays):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..runtime import seeded
+from .batch import Batch
 from .loaders import Stream
 from .rows import Arrays, Rows
-from .schema import Batch
 
 
 class Survey(NamedTuple):

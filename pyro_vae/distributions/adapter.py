@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import torch
 from pyro.contrib.zuko import ZukoToPyro
 from pyro.distributions.torch_distribution import TorchDistributionMixin
+from pyro.distributions.util import broadcast_shape
 from torch import Size, Tensor
 from torch.distributions import Distribution, Independent, constraints, kl_divergence, register_kl
 
@@ -53,7 +54,7 @@ class Adapter(ZukoToPyro):
 
     def log_prob(self, x: Tensor) -> Tensor:
         log_prob = super().log_prob(x)
-        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+        return log_prob.expand(broadcast_shape(log_prob.shape, self.batch_shape))  # torch's own would import SymPy
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Adapter:  # type: ignore[override]
         shape = Size(batch_shape)

@@ -3,7 +3,6 @@
 import copy
 import math
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +20,6 @@ from .traces import Run, Site
 #: So many of the model's own rows tell what is usual. Long ones are slow to draw, and their cells' errors average out.
 FEWEST, MOST, CELLS = 128, 2048, 2**20
 
-#: Drawing those takes far longer than scoring a few rows, so what they told is kept until the model changes.
-_known: WeakKeyDictionary[Model, tuple[Any, Tensor, Tensor, bool]] = WeakKeyDictionary()
-
 
 class Anomalies:
     """Scores rows at their embeddings, so that no draw is involved. Make and use it inside `running(model)`.
@@ -33,13 +29,15 @@ class Anomalies:
     """
 
     def __init__(self, tracer: Tracer):
-        model, state = tracer.model, tracer.fingerprint()
-        if model not in _known or _known[model][0] != state:
+        model = tracer.model
+
+        def calibrate() -> tuple[Tensor, Tensor, bool]:
             # Each device has a generator of its own kind, so every draw is made on the CPU.
             self.tracer = Tracer(_on_cpu(model))
             with running(self.tracer.model):
-                _known[model] = state, *self._calibrate()
-        _, usual, variance, embeds_by_draws = _known[model]
+                return self._calibrate()
+
+        usual, variance, embeds_by_draws = tracer.remembered("anomaly", calibrate)  # it takes longer than many rows
         self.tracer = Tracer(_on_cpu(model)) if embeds_by_draws else tracer
         self.usual, self.variance = (tensor.to(first_tensor(self.tracer.model).device) for tensor in (usual, variance))
 
@@ -48,9 +46,13 @@ class Anomalies:
         tracer, model = self.tracer, self.tracer.model
         count = min(MOST, max(FEWEST, CELLS // math.prod(model.shape)))
         size = min(tracer.capacity, count)
-        y = model.schema.typical_y(size, central_context(model))
+        rounds, y = min(16, math.ceil(count / size)), model.schema.typical_y(size, central_context(model))
         with seeded(0):
-            drawn = [tracer.decode(size, y, sample=True) for _ in range(min(16, math.ceil(count / size)))]
+            if tracer.structure.coupled:  # a pass for each column is slow, however few the rows
+                all_y = None if y is None else torch.cat([y] * rounds)
+                drawn = list(tracer.decode(rounds * size, all_y, sample=True).split(size))
+            else:
+                drawn = [tracer.decode(size, y, sample=True) for _ in range(rounds)]
             if model.missing:  # a cell is harder to foresee without its neighbours, so every other row loses some
                 share = torch.rand(size, *[1] * len(model.shape)) * 0.7
                 share[::2] = 0
@@ -147,7 +149,7 @@ class StepAnomalies(Anomalies):
         def surprise(z: Tensor) -> Tensor:
             return _surprise(tracer.data_site_at(tracer.structure.split(z), batch)).reshape(x.shape)
 
-        cells = surprise(z)
+        cells = z.new_zeros(()) if stepwise else surprise(z)
         if stepwise:  # its own latents would explain any cell away, so the cells take turns at being hidden
             turns = (torch.arange(x.shape[1])[:, None] + torch.arange(x.shape[2])).to(x.device) % self.TURNS
             for turn in range(self.TURNS):

@@ -96,8 +96,8 @@ def _of_latents(tracer: Tracer, z: Tensor, batch: Batch) -> Tensor:
     model, flat = tracer.model, z.flatten(0, 1)
     joint = []
     for label, share in enumerate(model.schema.shares().tolist()):
-        y = model.prepare(None, _with(model, batch.pick(slice(1)), label).y)[1]
-        joint.append(model.run_prior(y).log_prob(flat[:, None])[:, 0] + (math.log(share) if share else -math.inf))
+        prior = tracer.prior_given(_with(model, batch.pick(slice(1)), label).y)
+        joint.append(prior.log_prob(flat[:, None])[:, 0] + (math.log(share) if share else -math.inf))
     return torch.stack(joint, -1).unflatten(0, z.shape[:2])
 
 

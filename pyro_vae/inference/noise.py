@@ -1,7 +1,5 @@
 """Moves through the noise from which a flow prior draws. There every direction leads to rows that are like the data."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,16 +7,13 @@ from torch import Tensor
 from ..distributions import from_normal, to_normal
 from ..model import Model
 from .latents import Latent
-
-
-def _prior(model: Model, y: Tensor | None) -> Any:
-    return model.run_prior(model.prepare(None, y)[1])
+from .tracer import Tracer
 
 
 def through_noise(model: Model, line: Tensor, y: Tensor | None) -> Tensor:
     """In place of evenly spaced embeddings, the arc between the noise of the two ends, if the prior has any."""
-    prior = _prior(model, y)
-    push, pull = from_normal(prior), to_normal(_prior(model, y if y is None or len(y) == 1 else y[[0, -1]]))
+    prior = Tracer(model).prior_given(y)
+    push, pull = from_normal(prior), to_normal(Tracer(model).prior_given(y if y is None or len(y) == 1 else y[[0, -1]]))
     if not (push and pull):
         return line
     ends = pull(line[[0, -1]])
@@ -33,7 +28,7 @@ def through_noise(model: Model, line: Tensor, y: Tensor | None) -> Tensor:
 
 def with_other_outlines(model: Model, z: Tensor, changed: Tensor, y: Tensor | None) -> Tensor:
     """For embeddings that differ from `z` in their outline: those whose grids have the same noise as that of `z`."""
-    prior = _prior(model, y)
+    prior = Tracer(model).prior_given(y)
     if not (push := from_normal(prior)) or not (pull := to_normal(prior)):
         return changed
     cells = model.latent - model.config.outline

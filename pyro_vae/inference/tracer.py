@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from pyro import poutine
@@ -14,9 +15,9 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .. import files
-from ..backends.kernels import FastProducts
+from ..backends.kernels import fast_products
 from ..data import Batch, Rows, Schema, open_rows
-from ..data.schema import move
+from ..data.batch import move
 from ..distributions import Incomplete, bounds, from_normal, point_estimate
 from ..distributions.tempering import tempered
 from ..model import Model
@@ -30,6 +31,8 @@ from .traces import Run, Site, sample_sites, trace, with_draws
 
 CPU_CELLS = 2**21  #: the most numbers in one result of a pass on a CPU, which then stays in the cache
 GPU_BYTES = 400 * 2**20  #: the memory for a pass on a GPU. Kernels take some more of their own
+
+_results: WeakKeyDictionary[Model, dict[str, Any]] = WeakKeyDictionary()
 
 
 class Tracer:
@@ -59,7 +62,7 @@ class Tracer:
         while start < count:
             stop = min(count, start + max(1, most()))
             try:
-                with on_its_device(self.model), FastProducts():
+                with on_its_device(self.model), fast_products():
                     piece = compute(slice(start, stop)).cpu()
             except torch.OutOfMemoryError:
                 if self.capacity == 1:
@@ -76,11 +79,18 @@ class Tracer:
             len(batch.x), lambda: self.capacity // draws, lambda rows: compute(batch.pick(rows).to(device))
         )
 
-    def fingerprint(self) -> Any:
-        """A value that changes whenever the model does, for what is worth keeping until then."""
+    def remembered[T](self, name: str, compute: Callable[[], T]) -> T:
+        """The result of `compute`, which is kept under this name until the model changes."""
         named = chain(self.model.named_parameters(), self.model.named_buffers())
-        weights = files.checksum({name: tensor.detach() for name, tensor in named if tensor.layout == torch.strided})
-        return self.model.snapshot(), self.model.schema, weights
+        weights = files.checksum({key: tensor.detach() for key, tensor in named if tensor.layout == torch.strided})
+        state, known = (self.model.snapshot(), self.model.schema, weights), _results.setdefault(self.model, {})
+        if name not in known or known[name][0] != state:
+            known[name] = state, compute()
+        return known[name][1]
+
+    def prior_given(self, y: Tensor | None) -> Any:
+        """The prior's distribution for labels or contexts as a batch has them."""
+        return self.model.run_prior(self.model.prepare(None, y)[1])
 
     def support(self) -> constraints.Constraint:
         """The values that a cell may take, as far as can be told before the model runs."""

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.kernels import FastProducts
+from ..backends.kernels import fast_products
 from ..data import Batch, Rows
+from ..data.batch import move
 from ..data.containers import as_array, take
 from ..data.ragged import before_the_end
-from ..data.schema import move
 from ..data.survey import EvenSample
 from ..distributions.mixtures import responsibilities
 from ..limits import integer
@@ -80,7 +80,7 @@ def anomaly(model: Model, data: Any, cells: bool) -> Cells:
     tracer = Tracer(model)
     tracer.require_own_training("anomaly")
     rows = _open_to_score(tracer, data)
-    with running(model), FastProducts():
+    with running(model), fast_products():
         scores = StepAnomalies(tracer) if model.schema.ragged else Anomalies(tracer)
     if cells:
         return per_cell(scores.tracer, rows, scores.of_cells, any_units=True)
@@ -352,6 +352,6 @@ def interpolate(model: Model, a: Any, b: Any, steps: int) -> Cells:
         y, last = (model.schema.one_hot(own, anchor.dtype) for own in (y, last))
         y = y + fractions * (last - y)
     if model.config.grid and not model.overrides_statement():  # a straight line would only cross-fade two pictures
-        with running(model), on_its_device(model), FastProducts():
+        with running(model), on_its_device(model), fast_products():
             z = through_noise(model, z, y)
     return decode(model, z, y)

@@ -36,8 +36,8 @@ def build(specs: dict[str, Any], schema: Schema) -> tuple[dict[str, nn.Module], 
         raise TypeError("net must be a name or a factory, not a module: encoder and decoder each build their own")
     latent, stepwise = _steps(specs["latent"], specs["prior"], schema)
     outline, grid = _grid(latent)
-    net = specs["net"] or ("conv" if len(shape) in (2, 3) and (grid or math.prod(shape) > 2048) else "resmlp")
-    net = specs["net"] or "steps" if schema.ragged else net
+    has_planes = len(shape) in (2, 3) and (grid or math.prod(shape) > 2048)
+    net = specs["net"] or ("steps" if schema.ragged else "conv" if has_planes else "resmlp")
     extras = _extras(schema, grid) | ({"stepwise": True} if stepwise else {})
     extras |= {"outline": outline} if outline else {}
     decoding = Recipe(DECODERS, specs["decoder"], shape, extras)

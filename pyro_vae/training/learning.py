@@ -73,7 +73,7 @@ def set_provisional_scales(model: Model, data: Any, rows: Rows) -> None:
         rows.schema = replace(rows.schema, support=tracer.support(), missing=model.missing)
         sample = None
         if model.schema.y_width:
-            sample = _sample_if_sound(lambda: tracer.open(data).check())
+            sample = _sample_if_sound(lambda: tracer.open(data))
         if sample is None and not model.context:  # labels may come only with `fit`. They have no units, as contexts do
             sample = _sample_if_sound(lambda: rows)
             kinds = [kind for kind in kinds if kind != "prior" or not model.classes]
@@ -88,6 +88,8 @@ def _sample_if_sound(open_rows: Callable[[], Rows]) -> Batch | None:
     """A sample of the rows, or None if they have a fault, which `fit` will name."""
     try:
         rows = open_rows()
+        if rows.index is None:  # a stream must be read to be counted
+            rows.check()
         sample = with_rare_values(rows.sample(max(16, rows.block)), rows)
         rows.schema.check(sample)
     except ValueError, TypeError:

@@ -134,7 +134,11 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     ours = request.optimizer is None
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
-        warmup = min(epochs / (2 if advice["is_brief"] else 3), advice["warmup"]) if ours and not (request.only or callable(request.beta)) else 0
+        warmup = (
+            min(epochs / (2 if advice["is_brief"] else 3), advice["warmup"])
+            if ours and not (request.only or callable(request.beta))
+            else 0
+        )
     schedule = CONSTANT if request.own_loop and not request.epochs else DECAYING
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
@@ -181,7 +185,7 @@ def advice_for(tracer: Tracer, rows: int, only: str | None, epochs: int | None =
     elif only:  # a loss of the prior's own is noisier than a density, and its steps are cheap
         steps = 4 * steps if tracer.structure.own_loss else 1500
     usual = {"steps": steps, "batch_size": batch_size, "lr": None, "weight_decay": 0.1, "patience": 10, "warmup": 10}
-    own = getattr(tracer.model.parts[only or "decoder"], "training_defaults", lambda _: {})(rows)
+    own: dict[str, Any] = getattr(tracer.model.parts[only or "decoder"], "training_defaults", lambda _: {})(rows)
     # A few passes over many rows go further with more steps, and with less momentum.
     is_brief = not (own or only) and rows >= SMALL and (epochs or BRIEF) * rows < BRIEF
     return usual | {"is_brief": is_brief} | ({"batch_size": 128} if is_brief else own)

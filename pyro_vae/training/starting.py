@@ -15,7 +15,7 @@ WHITENING = 0.3  #: at 1 all components would reach the network with the same sp
 
 @torch.no_grad()
 def from_components(model: Model, x: Tensor) -> None:
-    """Set the networks' outer layers from these rows, if the model is of that kind and nobody has touched its weights."""
+    """Set the networks' outer layers from these rows, if the model is of that kind and has its first weights."""
     encoder, decoder, x = model.encoder, model.decoder, x[:: len(x) // ROWS + 1]
     if not (isinstance(encoder, Encoder) and type(decoder) is Bernoulli) or model.overrides_statement():
         return
@@ -23,24 +23,28 @@ def from_components(model: Model, x: Tensor) -> None:
         return
     width, cells = encoder.net.get_parameter("layers.0.weight").shape
     is_plain = cells == x[0].numel() and not (model.missing or model.config.grid)
-    if is_plain and model.latent <= width < cells <= MOST_CELLS and len(x) >= 4 * width:
-        _start_encoder(encoder, x, model.latent)
+    is_wide = model.latent <= width < cells <= MOST_CELLS and len(x) >= 4 * width
+    if is_plain and is_wide and _start_encoder(encoder, x, model.latent):
         _start_decoder(decoder, x, encoder.encode(x, None)[0])
 
 
-def _start_encoder(encoder: Encoder, x: Tensor, latent: int) -> None:
-    """The first layer gives the largest components, and the last takes the first of those as the posterior's mean."""
+def _start_encoder(encoder: Encoder, x: Tensor, latent: int) -> bool:
+    """The first layer gives the largest components, and the last takes the first of those as the posterior's mean.
+
+    Returns False, and changes nothing, if the rows vary in too few directions.
+    """
     first, *_, last = _layers(encoder)
     cells = encoder.scaler(x).flatten(1)
     variances, axes = (found.flip(-1)[..., : first.out_features] for found in torch.linalg.eigh(cells.T.cov()))
-    if not variances[-1] > 1e-4 * variances[0]:  # too few of the cells vary
-        return
+    if not variances[-1] > 1e-4 * variances[0]:
+        return False
     spreads = variances ** ((1 - WHITENING) / 2)
     spreads /= spreads.square().mean().sqrt()
     first.weight.copy_((axes * spreads / variances.sqrt()).T)
     first.bias.copy_(-first.weight @ cells.mean(0))
     last.weight[:latent] = torch.eye(latent, len(spreads)).to(spreads) / spreads
-    last.bias[latent : 2 * latent] = -1.2
+    last.bias[latent : 2 * latent] = -1.2  # a narrow posterior, since the means already tell much
+    return True
 
 
 def _start_decoder(decoder: Bernoulli, x: Tensor, z: Tensor) -> None:

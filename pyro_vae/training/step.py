@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .. import backends
-from ..backends.kernels import FastProducts
+from ..backends.kernels import fast_products
 from ..data import Batch, Selection
 from ..inference.tracer import Tracer
 from ..limits import integer
@@ -85,6 +85,7 @@ class Trainer(SVI):
         # An exchange between processes and a caller's optimizer are Python, so a back end cannot launch them.
         self.launches_update = processes.size == 1 and given is None
         self.backend = backends.choose(anchor.device, self._state, plan.compiled)
+        self.readers: dict[Callable, Callable[[Tensor], None]] = {}
         self.snapshot: list[Any] = []  # what the back end's recordings take for granted
         self.snapshot_step = -2
         self.prepared = False
@@ -122,7 +123,7 @@ class Trainer(SVI):
             elbo_draws: Give the loss that a `History` reports instead, from this many draws, whatever the objective.
         """
         batch = self._checked(x, y).to(self.buffer.device)
-        with running(self.vae), on_its_device(self.vae), FastProducts():
+        with running(self.vae), on_its_device(self.vae), fast_products():
             if elbo_draws is None:
                 return super().evaluate_loss(*batch)
             plain = Objective(self.tracer, self.kl_weight, integer("elbo_draws", elbo_draws))
@@ -210,12 +211,24 @@ class Trainer(SVI):
         self.number += 1
         if x is None:
             self.buffer.zero_()
+        elif isinstance(x, Selection) and self._compiles_reading(x.positions):
+            with on_its_device(self.vae):
+                self.backend.compute(self._step_at(x.read), x.positions)
         elif isinstance(x, Selection):
             self.backend.launch(partial(self._work, x.read), x.positions, key=x.read)
         else:
             self.backend.launch(partial(self._work, Batch), *Batch(x, y).to(self.buffer.device).tensors(), key=Batch)
         if x is None or not self.launches_update:
             self._update()
+
+    def _compiles_reading(self, positions: Tensor) -> bool:
+        """A prior that trains alone has other rows in each epoch, and would be compiled for each."""
+        whole = self.launches_update and self.backend.fuses(len(positions))
+        return whole and positions.is_cpu and len(positions) > 1 and not self.plan.only
+
+    def _step_at(self, read: Callable[[Tensor], Batch]) -> Callable[[Tensor], None]:
+        """`_whole_step` on the rows at some positions. It is the same function each time, as a back end needs."""
+        return self.readers.setdefault(read, lambda positions: self._whole_step(*read(positions).tensors()))
 
     def _work(self, read: Callable[..., Batch], *inputs: Tensor) -> None:
         tensors = read(*inputs).tensors()

@@ -174,3 +174,10 @@ def test_what_cannot_be_compiled_is_named(monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             fit(vae, rows(), **{"compile": True, **options})
+
+
+def test_rows_and_guessed_labels_are_chosen_inside_the_compiled_step(uncompiled):
+    x = rows(200)
+    y = torch.where(torch.arange(200) < 30, x[:, 0].long(), -1)
+    compiled_and_plain(repeatably(tiny, "maf", classes=2, conditioned=("prior",)), (x, y), epochs=12)
+    assert uncompiled[0].graph.find_nodes(op="call_function", target=torch.ops.aten.index_select.default)

@@ -228,7 +228,7 @@ def test_fast_products_on_any_layout(onednn):
         (x[:, ::2], weight.T),
         (x[0, :1].expand(200, -1), weight[::2].T[:, :1].expand(-1, 256)),
     ]:
-        with kernels.FastProducts():
+        with kernels.fast_products():
             found = F.linear(*case)
         assert_close(found, F.linear(*(tensor.double() for tensor in case)).float(), atol=1e-3, rtol=1e-4)
 

@@ -45,7 +45,7 @@ def test_the_outline_tells_what_a_picture_shows(digits):
     vae = VAE.from_data(x, **LIGHT)
     fit(vae, x[:1000], epochs=6)
     z = vae.embed(x, short=True)
-    assert_close(z, vae.embed(x)[:, -16:])
+    assert_close(z, vae.embed(x)[:, -32:])
     assert (digits.y[torch.cdist(z[1000:], z[:1000]).argmin(1)] == digits.y[1000:1200]).float().mean() > 0.7
     assert vae.history.own_losses["encoder"][-1] > 0
     assert vae.evaluate(x[:1000], 1).elbo == pytest.approx(-vae.history.train_loss[-1], rel=0.05)

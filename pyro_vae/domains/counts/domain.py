@@ -127,7 +127,10 @@ class CountDomain(Domain):
         )
 
     def convert(self, x: Tensor) -> Tensor:
-        return torch.where((x - x.round()).abs_() <= SLACK, x.round(), x) if self.whole else x
+        if not self.whole:
+            return x
+        offsets = (x - x.round()).nan_to_num_(0)
+        return x - offsets.sub_(torch.hardshrink(offsets, SLACK))  # comparing and choosing would take twice as long
 
     def conditions(self, data: Any) -> Any:
         return self.obs.read(data.obs, data.shape[0]) if self._conditions() and is_annotated(data) else None

@@ -6,7 +6,6 @@ before it. Holes with later values get the Gaussian process that is closest to t
 
 import math
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -28,8 +27,6 @@ from .smoother import Smoother
 DRAWN_STEPS, LONGEST_DRAW = 2**17, 256  #: the Gaussian process is fitted to so many steps, in rows no longer than this
 BLOCK = 400  #: the most numbers in the steps that it looks back on
 WIDER = 8  #: a forecast takes a pass for each step, so it takes this many times the usual rows at once
-
-_known: WeakKeyDictionary[Model, tuple[Any, Smoother]] = WeakKeyDictionary()
 
 
 class Completion:
@@ -90,7 +87,8 @@ class Completion:
             is_sure = has_others & ~x[..., self.real].isnan().any(2, keepdim=True)
             z = self.tracer.embed(batch).unflatten(1, (x.shape[1], -1))
             followed = torch.cat([followed, z.where(is_sure, math.nan).cpu()], 2)
-        found, smoother = followed.new_zeros(len(x), copies, *followed.shape[1:]), self._smoother()
+        found = followed.new_zeros(len(x), copies, *followed.shape[1:])
+        smoother = self.tracer.remembered("smoother", self._fit_smoother)
         patterns = followed.isnan().flatten(1).unique(dim=0, return_inverse=True)[1]
         for alike in patterns.argsort().split(patterns.bincount().tolist()):
             end = int(present[alike.to(x.device)].sum(1).max())
@@ -103,22 +101,19 @@ class Completion:
         guesses[..., self.real] = decoder.tidied(real) if tidy else real  # type: ignore[operator]
         return guesses
 
-    def _smoother(self) -> Smoother:
-        """It is kept until the model changes."""
-        model, state = self.model, self.tracer.fingerprint()
-        if model not in _known or _known[model][0] != state:
-            steps, device = min(max(model.shape[0], 4), LONGEST_DRAW), first_tensor(model).device
-            count = min(DRAWN_STEPS // steps, 4096)
-            y = model.schema.typical_y(count, central_context(model, count))
-            y = None if y is None else y.to(device)
-            with seeded(0, device), setting(present_steps, torch.ones(count, steps, dtype=torch.bool, device=device)):
-                given = model.prepare(None, y)[1]
-                z = model.run_prior(given).sample()
-                series = model.run_decoder(z, given).sample()[..., self.real].cpu().double()
-            series = torch.cat([series, z.cpu()], 2) if self.others else series
-            lags = max(1, min(usual_lags(steps), steps - 1, BLOCK // series.shape[2]))
-            _known[model] = state, Smoother(series, self._numbers(y, count), lags, not self.window)
-        return _known[model][1]
+    def _fit_smoother(self) -> Smoother:
+        model = self.model
+        steps, device = min(max(model.shape[0], 4), LONGEST_DRAW), first_tensor(model).device
+        count = min(DRAWN_STEPS // steps, 4096)
+        y = model.schema.typical_y(count, central_context(model, count))
+        y = None if y is None else y.to(device)
+        with seeded(0, device), setting(present_steps, torch.ones(count, steps, dtype=torch.bool, device=device)):
+            given = model.prepare(None, y)[1]
+            z = model.run_prior(given).sample()
+            series = model.run_decoder(z, given).sample()[..., self.real].cpu().double()
+        series = torch.cat([series, z.cpu()], 2) if self.others else series
+        lags = max(1, min(usual_lags(steps), steps - 1, BLOCK // series.shape[2]))
+        return Smoother(series, self._numbers(y, count), lags, not self.window)
 
     def _numbers(self, y: Tensor | None, rows: int) -> Tensor:
         ones = torch.ones(rows, 1, dtype=torch.float64, device="cpu")
@@ -129,7 +124,8 @@ class Completion:
     def _forecast(self, filled: list[Tensor], y: Tensor | None, rows: Rows) -> None:
         """Fill the ends of these rows, in place."""
         tails, owners = [], []
-        for position, row in enumerate(filled):
+        # Rows of like length go together, since a batch takes a pass for each step after its first gap begins.
+        for position, row in sorted(enumerate(filled), key=lambda pair: pair[1].shape[1]):
             if row[0, -1].isnan().all():
                 end = int(before_the_end(row[:1].isnan()).sum())
                 tails += list(row[:, max(0, end - (self.window or end)) :])  # training never looked further back
@@ -146,7 +142,7 @@ class Completion:
         known, count = before_the_end(batch.x.isnan()), 1 if self.draws else self.samples
         most, total = WIDER * self.tracer.draws_at_once(batch), torch.zeros((), dtype=torch.float64, device="cpu")
         with setting(present_steps, torch.ones_like(known)):
-            prior: Any = unwrap(self.model.run_prior(self.model.prepare(None, batch.y)[1]))
+            prior: Any = unwrap(self.tracer.prior_given(batch.y))
         for start in range(0, count, most):
             z = prior.continued(self._posterior_draws(batch, min(most, count - start)), known)
             total = total + self._decoded(z, batch.y).cpu().double().sum(0)

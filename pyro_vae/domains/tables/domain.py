@@ -73,7 +73,8 @@ class TableDomain(Domain):
             raise ValueError("the data has no rows" if given else "the data has no columns")
         if len(given) == 1 and any(mark in str(given[0][0]) for mark in ";\t|`") and not types:
             raise ValueError(f"the only column is {given[0][0]!r}, so the file seems misread: check its sep and header")
-        columns, numbers, ids = [], [], []
+        columns: list[Column] = []
+        x, count, ids = np.empty((len(given[0][1]), len(given)), order="F"), 0, []
         for name, column in given:
             kind = wanted.get(str(name))
             stored = {"categorical": False, "dtype": None}
@@ -87,10 +88,10 @@ class TableDomain(Domain):
             if kind == "id" or (kind == "ignore" and people.suggests_a_person(name)):
                 ids.append(people.owners(cells if kind == "id" else _cells(column)))
             elif columns[-1].is_modelled:
-                numbers.append(columns[-1].encode(cells))
-        if not numbers:
+                x[:, count], count = columns[-1].encode(cells), count + 1
+        if not count:
             raise ValueError("every column is empty or ignored")
-        x, modelled = np.stack(numbers, 1), [column for column in columns if column.is_modelled]
+        x, modelled = x[:, :count], [column for column in columns if column.is_modelled]
         modelled = people.protect(modelled, x, ids, wanted)
         protected, ties = iter(modelled), tuple(words for words, _ in stated_ties(modelled, x))
         return cls(

@@ -44,7 +44,7 @@ def protect(
     """
     person = min([np.arange(len(x)), *(found for found in ids if found.max() + 1 >= PEOPLE)], key=np.max)
     personal, first = _decided_by(person, x), np.unique(person, return_index=True)[1]
-    once = np.where(personal & ~np.isin(np.arange(len(x)), first)[:, None], np.nan, x)
+    once = np.where(personal & ~np.isin(np.arange(len(x)), first)[:, None], np.nan, x) if personal.any() else x
     _refuse_keys(columns, once, typed)
 
     protected = []

@@ -68,7 +68,7 @@ class Predictor(nn.Module):
         loc.copy_(0.85 * torch.special.ndtri((torch.arange(self.components) + 0.5) / self.components))
         log_scale.fill_(-1.05)
         if self.chained:
-            scores = self.columns.scores(self.columns.read(x, torch.float64))
+            scores = torch.cat([self.columns.scores(self.columns.read(some, torch.float64)) for some in x.split(4096)])
             self.regression.initialize(scores.masked_fill(x.isnan(), math.nan), self.columns.order)
         for j, size in self.chain.large.items():
             counts = x[:, j].nan_to_num(size).long().bincount(minlength=size)[:size]
