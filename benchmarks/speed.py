@@ -29,7 +29,7 @@ jax.config.update("jax_platforms", args.device)
 
 train, test = datasets.mnist()
 LARGE, SMALL = ((1024, 1024), 16, 256), ((400,), 20, 128)  # hidden layers, latent, batch
-TARGET, EPOCHS = 74.6, 3
+TARGET, EPOCHS = 74.6, 2
 PRECISIONS = {"pyro_vae": "auto"} | ({"pyro_vae, float32": "float32"} if BF16 else {})  # without bf16 they are one
 
 # A process of its own, so that every lazy import and the capture of the step count in the time.

@@ -1,26 +1,31 @@
 """Each verb on one row and on many, each part's step, recording, scaling, memory and the import."""
 
 import argparse
+import copy
+import math
 import runpy
+import statistics
 import string
 import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 import torch
-from common import header, seconds, spread
+from common import header, interleave, seconds, spread
 
 from pyro_vae import VAE, audit, compare, datasets
 from pyro_vae.estimator import VAEEstimator
 from pyro_vae.registry import PRIORS
+from pyro_vae.training import Trainer, plan
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["verbs", "special", "around", "steps", "recording", "process"])
+parser.add_argument("parts", nargs="*", default=["verbs", "special", "around", "steps", "backends", "recording", "process"])
 parser.add_argument("--rows", type=int, default=10_000)
 args = parser.parse_args()
 train, test = datasets.mnist()
@@ -174,6 +179,32 @@ def steps() -> None:
         print(f"| {prior} | {encoder} | {ms:.1f} | {ms / results['maf', 'diagonal']:.2f} |")
 
 
+def backends() -> None:
+    """What replaying and compiling gain on each default model that can be recorded."""
+    counts = scipy.sparse.csr_matrix(np.random.default_rng(0).poisson(0.1, (6400, 2000)))
+    photos = torch.randint(256, (5000, 3, 32, 32), dtype=torch.uint8)
+    print("\n| model | ms a plain step | replayed, times as fast | compiled |\n|---|---|---|---|")
+    for name, vae, x, size in [
+        ("MNIST, `maf`", VAE("maf"), train.x, 256),
+        ("a table", VAE.from_data(frame(5000)), frame(5000), 128),
+        ("counts", VAE.from_data(counts), counts, 128),
+        ("photographs", VAE.from_data(photos), photos, 32),
+    ]:
+        batch, contenders = vae.schema.to_tensor(x[:size]), {}
+        for way in ("plain", "replayed", "compiled")[: 2 if x is photos else 3]:  # those take minutes to compile
+            with mock.patch.object(plan, "CAPTURE_STEPS", math.inf if way == "plain" else 0):
+                trainer = copy.deepcopy(vae).trainer(x, batch_size=size, compile=way == "compiled")
+            contenders[way] = partial(milliseconds, trainer, batch)
+        plain, *others = (statistics.median(times) for times in interleave(contenders, 5).values())
+        print(f"| {name} | {plain:.1f} |", " | ".join(f"{plain / other:.2f}" for other in others), "|", flush=True)
+
+
+def milliseconds(trainer: Trainer, batch: torch.Tensor) -> float:
+    with trainer.stepping():
+        trainer.step(batch)
+        return 100 * seconds(lambda: [trainer.step(batch) for _ in range(10)])
+
+
 def recording() -> None:
     """A small table is the worst case: its epochs are far shorter than the drawing of a chart."""
     x = frame(300)
@@ -210,4 +241,4 @@ def process() -> None:
 
 header()
 for part in args.parts:
-    {job.__name__: job for job in (verbs, special, around, steps, recording, process)}[part]()
+    {job.__name__: job for job in (verbs, special, around, steps, backends, recording, process)}[part]()

@@ -37,7 +37,7 @@ def test_weights_that_are_no_longer_the_first_are_kept(change):
     else:
         vae.load_state_dict(dict(VAE(net=("resmlp", {"width": 64}), latent=8).state_dict()))
     before = [weight.clone() for weight in vae.parameters()]
-    assert all(map(torch.equal, before, vae.initialize(DIGITS).parameters()))
+    assert all(map(torch.equal, before, vae.initialize(DIGITS).parameters(), strict=True))
 
 
 def test_a_model_that_was_saved_untrained_starts_as_it_would_have(tmp_path):
@@ -48,7 +48,7 @@ def test_a_model_that_was_saved_untrained_starts_as_it_would_have(tmp_path):
 def test_rows_in_which_few_cells_vary_keep_the_random_weights():
     x = DIGITS.clone()
     x[:, :, 1:] = 0
-    assert all(map(torch.equal, new().parameters(), new().initialize(x).parameters()))
+    assert all(map(torch.equal, new().parameters(), new().initialize(x).parameters(), strict=True))
 
 
 def test_only_a_brief_run_on_many_rows_gets_smaller_batches():

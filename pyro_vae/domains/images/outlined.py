@@ -70,7 +70,8 @@ class Outlined(Encoder):
         images = self.scaler(x).reshape(-1, *self.image)
         images = F.avg_pool2d(images, self.shrink, ceil_mode=True) if self.shrink > 1 else images
         grey = images.mean(1, keepdim=True)
-        slopes = torch.cat([F.pad(grey.diff(dim=-1), (0, 1)), F.pad(grey.diff(dim=-2), (0, 0, 0, 1))], 1)
+        across, down = grey[..., 1:] - grey[..., :-1], grey[:, :, 1:] - grey[:, :, :-1]  # ONNX has no diff
+        slopes = torch.cat([F.pad(across, (0, 1)), F.pad(down, (0, 0, 0, 1))], 1)
         edges = (F.avg_pool2d(torch.cat([slopes, -slopes], 1).relu(), 4, ceil_mode=True) + 0.001).sqrt()
         found = [F.avg_pool2d(images, 2, ceil_mode=True), EDGES * (edges - 0.3)]
         return torch.cat([part.flatten(1) for part in found], 1).reshape(*x.shape[: -len(self.shape)], -1)
