@@ -18,7 +18,7 @@ from frechet import Frechet
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
-from pyro_vae import VAE, datasets, plot
+from pyro_vae import VAE, plot
 
 
 def as_array(folder, count=None):
@@ -91,36 +91,10 @@ def reading():
     print(f"An epoch from files takes {times[0] / times[1]:.2f} times as long as from an array", flush=True)
 
 
-def others():
-    """Other sizes, and few images."""
-    from skimage import data
-
-    clothes, held = datasets.fashion_mnist(options.fashion, binarize=None)
-    faces = torch.tensor(data.lfw_subset()[:100] * 255).round().byte()
-    # Crops of six colour photographs to train on, and of another to test on.
-    names = ("astronaut", "coffee", "rocket", "immunohistochemistry", "hubble_deep_field", "retina", "chelsea")
-    pictures = [torch.tensor(getattr(data, name)()[..., :3]).permute(2, 0, 1) for name in names]
-    crops = [picture.unfold(1, 96, 48).unfold(2, 96, 48).flatten(1, 2).transpose(0, 1) for picture in pictures]
-    sets = {
-        "80 faces": (faces[:80], faces[80:], None),
-        "Fashion-MNIST": ((clothes.x * 255).round().byte(), (held.x[:2000] * 255).round().byte(), 2),
-        "96-pixel crops": (torch.cat([some[:150] for some in crops[:6]]), crops[6], 30),
-    }
-    for name, (train, test, epochs) in sets.items():
-        vae = VAE.from_data(train, encoder="diagonal")
-        vae.fit(train, epochs=epochs, progress=False)
-        describe(f"{name} ({len(train)} images)", vae, test)
-        plot.reconstructions(vae, test).save(options.out / f"{name}.png")
-    plain = VAE(decoder="gaussian", shape=faces.shape[1:])
-    plain.fit(faces[:80], progress=False)
-    describe("80 faces without a grid", plain, faces[80:])
-
-
-PARTS = {part.__name__: part for part in (default, likelihood, vector, reading, others)}
+PARTS = {part.__name__: part for part in (default, likelihood, vector, reading)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)
-parser.add_argument("parts", nargs="*", default=list(PARTS), help="`others` needs scikit-image")
-parser.add_argument("--fashion", help="torchvision's data folder for Fashion-MNIST")
+parser.add_argument("parts", nargs="*", default=list(PARTS))
 parser.add_argument("--out", type=Path, default="runs/photos")
 options = parser.parse_args()
 header()

@@ -25,7 +25,9 @@ from pyro_vae.registry import PRIORS
 from pyro_vae.training import Trainer, plan
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["verbs", "special", "around", "steps", "backends", "recording", "process"])
+parser.add_argument(
+    "parts", nargs="*", default=["verbs", "special", "around", "steps", "backends", "recording", "process"]
+)
 parser.add_argument("--rows", type=int, default=10_000)
 args = parser.parse_args()
 train, test = datasets.mnist()

@@ -303,13 +303,10 @@ def data_mean(site: Site) -> Tensor:
     """The mean at an observed site, or a code's mode, with all batch axes. `mean_like` may read the row."""
     if site["is_observed"] and hasattr(site["fn"], "mean_like"):
         return site["fn"].mean_like(site["value"])
-    found, distribution = point_estimate(site["fn"]), site["fn"]
-    # One that knows holes may also choose its own length.
-    event = (
-        found.shape[-len(site["fn"].event_shape) :]
-        if isinstance(site.get("fn"), Incomplete)
-        else distribution.event_shape
-    )
+    distribution = site["fn"]
+    found, event = point_estimate(distribution), distribution.event_shape
+    if isinstance(distribution, Incomplete):  # one that knows holes may also choose its own length
+        event = found.shape[-len(event) :]
     return found.expand(*distribution.batch_shape, *event)
 
 
