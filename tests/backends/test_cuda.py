@@ -378,3 +378,9 @@ def test_rows_with_steps_give_what_they_give_on_the_cpu(kind, tmp_path):
         holed = torch.tensor(data[0][0]).index_fill(0, torch.tensor([3, len(data[0][0]) - 1]), torch.nan)
         for filled in (vae.impute(([holed], [0]), 4), *vae.impute(([holed], [0]), draws=2)):
             assert not filled[0].isnan().any()
+
+
+def test_a_new_model_starts_on_cuda_as_on_the_cpu():
+    x, vae = datasets.mnist()[0].x[:1200], VAE(net=("resmlp", {"width": 64}), latent=8)
+    found = copy.deepcopy(vae).to("cuda").initialize(x).embed(x)
+    assert_close(found.abs().mean(0), vae.initialize(x).embed(x).abs().mean(0), atol=0.1, rtol=0)  # an axis has no sign
