@@ -48,11 +48,10 @@ class Anomalies:
         size = min(tracer.capacity, count)
         rounds, y = min(16, math.ceil(count / size)), model.schema.typical_y(size, central_context(model))
         with seeded(0):
-            if tracer.structure.coupled:  # a pass for each column is slow, however few the rows
-                all_y = None if y is None else torch.cat([y] * rounds)
-                drawn = list(tracer.decode(rounds * size, all_y, sample=True).split(size))
-            else:
-                drawn = [tracer.decode(size, y, sample=True) for _ in range(rounds)]
+            together = min(rounds, tracer.drawing_capacity // size)  # drawing may hold more rows than scoring does
+            all_y = None if y is None else torch.cat([y] * together)
+            calls = (tracer.decode(together * size, all_y, sample=True) for _ in range(rounds // together))
+            drawn = [x for rows in calls for x in rows.split(size)]
             if model.missing:  # a cell is harder to foresee without its neighbours, so every other row loses some
                 share = torch.rand(size, *[1] * len(model.shape)) * 0.7
                 share[::2] = 0

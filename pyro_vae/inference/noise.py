@@ -12,8 +12,8 @@ from .tracer import Tracer
 
 def through_noise(model: Model, line: Tensor, y: Tensor | None) -> Tensor:
     """In place of evenly spaced embeddings, the arc between the noise of the two ends, if the prior has any."""
-    prior = Tracer(model).prior_given(y)
-    push, pull = from_normal(prior), to_normal(Tracer(model).prior_given(y if y is None or len(y) == 1 else y[[0, -1]]))
+    prior_given = Tracer(model).prior_given
+    push, pull = from_normal(prior_given(y)), to_normal(prior_given(y if y is None or len(y) == 1 else y[[0, -1]]))
     if not (push and pull):
         return line
     ends = pull(line[[0, -1]])

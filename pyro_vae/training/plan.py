@@ -134,17 +134,14 @@ def _choose(request: Request, tracer: Tracer, rows: Rows, stops: bool) -> Plan:
     ours = request.optimizer is None
     warmup = request.warmup
     if warmup is None:  # a long one would let small data be memorised before early stopping may act
-        warmup = (
-            min(epochs / (2 if advice["is_brief"] else 3), advice["warmup"])
-            if ours and not (request.only or callable(request.beta))
-            else 0
-        )
+        warms = ours and not (request.only or callable(request.beta))
+        warmup = min(epochs / advice["run_over_warmup"], advice["warmup"]) if warms else 0
     schedule = CONSTANT if request.own_loop and not request.epochs else DECAYING
     default_optimizer: dict[str, Any] = {
         "optimizer": "AdamW",
         "schedule": "given" if callable(request.lr) else schedule,
         "lr": _recorded("lr", request.lr or advice["lr"] or round(min(5e-3, 0.026 / (epochs * steps) ** 0.25), 5)),
-        "betas": (0.8, 0.98) if advice["is_brief"] else (0.9, 0.99),
+        "betas": advice["betas"],
         "weight_decay": advice["weight_decay"],
         "clip": 100.0,
     }
@@ -186,9 +183,10 @@ def advice_for(tracer: Tracer, rows: int, only: str | None, epochs: int | None =
         steps = 4 * steps if tracer.structure.own_loss else 1500
     usual = {"steps": steps, "batch_size": batch_size, "lr": None, "weight_decay": 0.1, "patience": 10, "warmup": 10}
     own: dict[str, Any] = getattr(tracer.model.parts[only or "decoder"], "training_defaults", lambda _: {})(rows)
-    # A few passes over many rows go further with more steps, and with less momentum.
-    is_brief = not (own or only) and rows >= SMALL and (epochs or BRIEF) * rows < BRIEF
-    return usual | {"is_brief": is_brief} | ({"batch_size": 128} if is_brief else own)
+    if not (own or only) and epochs and SMALL <= rows < BRIEF / epochs:
+        # A few passes over many rows go further with more steps, and with less momentum.
+        return usual | {"batch_size": 128, "betas": (0.8, 0.98), "run_over_warmup": 2}
+    return usual | own | {"betas": (0.9, 0.99), "run_over_warmup": 3}
 
 
 def _recorded(name: str, value: float | Curve) -> float | tuple[float, ...]:

@@ -221,10 +221,13 @@ class Trainer(SVI):
         if x is None or not self.launches_update:
             self._update()
 
+    def _is_fused(self, rows: int) -> bool:
+        """Whether the step on so many rows is compiled whole, with its update."""
+        return self.launches_update and self.backend.fuses(rows)
+
     def _compiles_reading(self, positions: Tensor) -> bool:
         """A prior that trains alone has other rows in each epoch, and would be compiled for each."""
-        whole = self.launches_update and self.backend.fuses(len(positions))
-        return whole and positions.is_cpu and len(positions) > 1 and not self.plan.only
+        return self._is_fused(len(positions)) and positions.is_cpu and len(positions) > 1 and not self.plan.only
 
     def _step_at(self, read: Callable[[Tensor], Batch]) -> Callable[[Tensor], None]:
         """`_whole_step` on the rows at some positions. It is the same function each time, as a back end needs."""
@@ -232,7 +235,7 @@ class Trainer(SVI):
 
     def _work(self, read: Callable[..., Batch], *inputs: Tensor) -> None:
         tensors = read(*inputs).tensors()
-        whole = self.launches_update and self.backend.fuses(len(tensors[0]))
+        whole = self._is_fused(len(tensors[0]))
         # One row has no batch statistics, so a batch norm uses its running ones.
         with mode(self.norms, False) if len(tensors[0]) == 1 else nullcontext(), on_its_device(self.vae):
             self.backend.compute(self._whole_step if whole else self._differentiate, *tensors)
