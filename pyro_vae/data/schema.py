@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..distributions import bounds
+from ..distributions import all_within, bounds
 from ..limits import integer, sizes
 from ..runtime import cpu_by_default
 from .batch import Batch
@@ -307,7 +307,7 @@ class Schema:
         if not x.is_meta:
             self.domain.check(x)
         largest = torch.finfo(torch.float32).max
-        if x.is_meta or (x.abs().max() <= largest and self.support.check(x).all()):  # NaN fails both
+        if x.is_meta or (x.abs().max() <= largest and all_within(self.support, x)):  # NaN fails both
             return
         valid = (x.abs() <= largest) & self.support.check(x)
         if self.missing or self.ragged:

@@ -3,6 +3,7 @@
 from .adapter import support, to_pyro, unwrap
 from .grids import flattened
 from .helpers import (
+    all_within,
     bound,
     bounds,
     cells_of,
@@ -21,6 +22,7 @@ from .incomplete import Incomplete, SelfCompleting
 __all__ = [
     "Incomplete",
     "SelfCompleting",
+    "all_within",
     "bound",
     "bounds",
     "cells_of",

@@ -35,9 +35,14 @@ def count_rows(shares, dispersion, log_total=1.0):
     return CountRows(shares, dispersion, totals, shares.shape[-1:])
 
 
+def betas_of(shares, dispersion):
+    odds = shares[..., :-1] / shares[..., 1:].flip(-1).cumsum(-1).flip(-1)
+    return dispersion[:-1] + 3 * odds, dispersion[:-1] / odds + 3
+
+
 def by_scipy(rows, x):
     """The chain of beta-binomials, given the total."""
-    a, b = (value.detach().double().numpy() for value in rows._betas(rows.shares.double()))
+    a, b = (value.detach().double().numpy() for value in betas_of(rows.shares.double(), rows.dispersion))
     left = x.double().flip(-1).cumsum(-1).flip(-1).numpy()
     return torch.tensor(stats.betabinom.logpmf(x[..., :-1].numpy(), left[..., :-1], a, b).sum(-1))
 
@@ -61,11 +66,12 @@ def test_the_density_is_scipys_at_any_total(log_total):
     assert_close(found.double(), by_scipy(rows, x), atol=5e-3, rtol=1e-6)
 
 
-def test_the_gradient_in_float32_is_that_of_the_log_gammas_in_float64():
+@pytest.mark.parametrize("log_total", [3.0, 8.0], ids=["mostly zeros", "few zeros"])
+def test_the_gradient_in_float32_is_that_of_the_log_gammas_in_float64(log_total):
     logits, log_r = (3 * torch.randn(4, 200)).requires_grad_(), (2 * torch.randn(200)).requires_grad_()
-    rows = count_rows(logits.softmax(-1), log_r.exp(), 8.0)
+    rows = count_rows(logits.softmax(-1), log_r.exp(), log_total)
     x = rows.sample()
-    a, b = count_rows(logits.double().softmax(-1), log_r.double().exp())._betas(logits.double().softmax(-1))
+    a, b = betas_of(logits.double().softmax(-1), log_r.double().exp())
     own, later = x[:, :-1].double(), (x.sum(1, keepdim=True) - x.cumsum(1))[:, :-1].double()
     exact = sum(
         sign * (u.lgamma() + v.lgamma() - (u + v).lgamma()) for sign, u, v in ((1, a + own, b + later), (-1, a, b))

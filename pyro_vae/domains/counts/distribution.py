@@ -10,8 +10,7 @@ from torch.distributions import constraints
 
 from ...distributions.likelihoods import log_logistic_mass
 from .likelihoods import precise
-
-FLOOR = 3  #: the least second parameter of a beta, from which on Stirling's series holds to five digits
+from .shares import LogShares, betas, sum_of_later
 
 
 class Totals:
@@ -69,8 +68,8 @@ class CountRows(dist.TorchDistribution):
         x, shares = self._flat(value), self.shares
         if not torch.is_grad_enabled():  # the value cancels at large counts, though its gradient does not
             x, shares = precise(x, shares)
-        total, (a, b) = x.sum(-1), self._betas(shares)
-        found = (total + 1).lgamma() - (x[..., -1] + 1).lgamma() + _LogShares.apply(a, b, x[..., :-1], _sum_of_later(x))
+        total = x.sum(-1)
+        found = (total + 1).lgamma() - (x[..., -1] + 1).lgamma() + LogShares.apply(shares, self.dispersion, x)
         return found.to(self.shares.dtype) + self.totals.log_prob(total.to(self.shares.dtype))
 
     @property
@@ -92,28 +91,18 @@ class CountRows(dist.TorchDistribution):
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape = Size((*sample_shape, *self.batch_shape))
-        a, b = self._betas(precise(self.shares)[0].expand(*shape, -1))
+        expected = precise(self.shares)[0].expand(*shape, -1)
+        a, b = betas(expected[..., :-1] / sum_of_later(expected), self.dispersion)
         odds = torch._standard_gamma(a) / torch._standard_gamma(b)
         left = F.pad(-odds.log1p().cumsum(-1), (1, 0)).exp()
         shares = left * F.pad(odds / (1 + odds), (0, 1), value=1)
         return self._as_row(_share_out(self.totals.sample(shape).to(shares), shares).to(self.shares.dtype))
-
-    def _betas(self, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """The two parameters for each column but the last, which takes all that is left."""
-        odds = shares[..., :-1] / _sum_of_later(shares)
-        a = torch.add(self.dispersion[:-1], odds, alpha=FLOOR)
-        return a, a / odds
 
     def _flat(self, x: Tensor) -> Tensor:
         return x.flatten(-len(self.event_shape)).to(self.shares.dtype)
 
     def _as_row(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, self.event_shape)
-
-
-def _sum_of_later(x: Tensor) -> Tensor:
-    """For each column but the last, the sum of those after it. Taken from the end, it keeps its digits."""
-    return x[..., 1:].flip(-1).cumsum(-1).flip(-1)
 
 
 def _share_out(total: Tensor, shares: Tensor) -> Tensor:
@@ -126,53 +115,3 @@ def _share_out(total: Tensor, shares: Tensor) -> Tensor:
     counts = _share_out(total, joint)
     first = torch.binomial(counts, (pairs[..., 0] / joint).nan_to_num(1))
     return torch.stack([first, counts - first], -1).flatten(-2)[..., :count]
-
-
-class _LogShares(torch.autograd.Function):
-    """The sum over the last axis of log B(a + x, b + later) − log B(a, b) − log x!.
-
-    Seven log-gammas would be slow, and would cancel to nothing where b is in the millions, as for a rare gene. So each
-    is Stirling's series, log Γ(v + ½) ≈ v log v − v − v / (24 v² + 1.28), and large terms are paired before they are
-    added. Any gradient is found at once, since it needs the same logarithms.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, x: Tensor, later: Tensor) -> Tensor:
-        learns = any(ctx.needs_input_grad)
-        a, b, x, later = torch.broadcast_tensors(a, b, x, later)
-        # The v of each log-gamma, before and after the counts. Γ(a + 2) = a (a + 1) Γ(a) keeps a small `a` in range.
-        grown, own, rest = a + x, a + 1.5, b - 0.5
-        own_after, rest_after, both = own + x, rest + later, rest + a
-        both_after = rest_after + grown
-        by_own, by_both = (own_after / own).log_(), (both_after / both).log_()
-        gap, gap_after = (a / rest).log1p_(), (grown / rest_after).log1p_()
-        small, small_after, count = torch.addcmul(a, a, a), torch.addcmul(grown, grown, grown), x + 2.5
-
-        value = (small / small_after).mul_(x + 1).mul_(x + 2).div_(2).log_()
-        value.addcmul_(own, by_own).addcmul_(rest, gap).addcmul_(rest_after, gap_after, value=-1)
-        value.addcmul_(x, (own_after / both_after).div_(2.5).log_().add_(1)).addcmul_(a, by_both, value=-1)
-        value.addcmul_(count, (count / 2.5).log_(), value=-1)
-
-        by_a, by_b = by_own, gap
-        if learns:
-            by_a.sub_(by_both).addcdiv_(a + 0.5, small, value=2).addcdiv_(grown + 0.5, small_after, value=-2)
-            by_b.sub_(gap_after)
-        start = value.new_full((), 2.5)
-        for before, after, gradients, sign in (
-            (own, own_after, [by_a], 1),
-            (rest, rest_after, [by_b], 1),
-            (both, both_after, [by_a, by_b], -1),
-            (start, count, [], -1),
-        ):
-            near, far = (torch.addcmul(value.new_full((), 1.28 / 24), v, v).reciprocal_() for v in (before, after))
-            value.add_(torch.addcmul(before * near, after, far, value=-1), alpha=sign / 24)
-            for gradient in gradients if learns else ():
-                gradient.add_(far - near, alpha=sign / 25)
-        ctx.save_for_backward(by_a, by_b)
-        return value.sum(-1)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        by_a, by_b = ctx.saved_tensors
-        return by_a * grad[..., None], by_b * grad[..., None], None, None

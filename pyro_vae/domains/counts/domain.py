@@ -127,7 +127,7 @@ class CountDomain(Domain):
         )
 
     def convert(self, x: Tensor) -> Tensor:
-        if not self.whole:
+        if not self.whole or (x.is_cpu and not x.frac().abs_().sum()):
             return x
         offsets = (x - x.round()).nan_to_num_(0)
         return x - offsets.sub_(torch.hardshrink(offsets, SLACK))  # comparing and choosing would take twice as long
