@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ..runtime import CPU, warn
 from .capture import record, rehearsal
-from .kernels import is_onednn_product, onednn_linear
+from .kernels import is_faster_transposed, is_onednn_product, onednn_linear
 from .replay import FixedMemory
 
 aten = torch.ops.aten
@@ -92,10 +92,23 @@ def _lift_tensors(module: fx.GraphModule) -> list[Tensor]:
 
 
 def _route_products(graph: fx.Graph) -> None:
-    """Send large float32 products through oneDNN, where that is the faster library."""
+    """Send each large float32 product the faster way: through oneDNN, or through MKL as its transpose."""
+
+    def call(op: Any, *arguments: Any) -> fx.Node:
+        return graph.call_function(op, arguments)
+
     for node in list(graph.nodes):
-        if is_onednn_product(node.target, fx.node.map_arg(node.args, lambda arg: arg.meta.get("val")), node.kwargs):
-            *bias, left, right = node.args
-            with graph.inserting_before(node):
-                weight = graph.call_function(aten.t.default, (right,))
-            node.target, node.args = torch.ops.pyro_vae.linear.default, (left, weight, bias[0] if bias else None)
+        recorded = node.target, fx.node.map_arg(node.args, lambda arg: arg.meta.get("val")), node.kwargs
+        if not (is_onednn_product(*recorded) or is_faster_transposed(*recorded)):
+            continue
+        *bias, left, right = node.args
+        with graph.inserting_before(node):
+            if is_onednn_product(*recorded):
+                found = call(torch.ops.pyro_vae.linear.default, left, call(aten.t.default, right), *bias)
+            else:
+                found = call(aten.mm.default, call(aten.t.default, right), call(aten.t.default, left))
+                found = call(aten.t.default, found)
+                found = call(aten.add.Tensor, found, *bias) if bias else found
+        found.meta = node.meta
+        node.replace_all_uses_with(found)
+        graph.erase_node(node)

@@ -21,11 +21,10 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 
 
-def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    """Whether `x @ weight.T` is a float32 product on the CPU, large enough to repay oneDNN's set-up."""
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    """Whether `x @ weight.T` is a float32 product on the CPU, large enough to repay a detour."""
     return (
-        _ONEDNN
-        and x.is_cpu
+        x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and x.layout == weight.layout == torch.strided
         and weight.ndim == 2
@@ -33,12 +32,26 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def is_onednn_product(op: Any, args: Any, kwargs: Any) -> bool:
-    """Whether a recorded operation is a product that `onednn_linear` should compute."""
+def _is_large_product(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a recorded operation is a product that `_is_large`, with at most a bias added."""
     if op not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or kwargs:
         return False
     *bias, left, right = args
-    return suits_onednn(left, right.t()) and all(b.shape == right.shape[1:] for b in bias)
+    return _is_large(left, right.t()) and all(b.shape == right.shape[1:] for b in bias)
+
+
+def is_onednn_product(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether `onednn_linear` should compute a recorded operation."""
+    return _ONEDNN and _is_large_product(op, args, kwargs)
+
+
+def is_faster_transposed(op: Any, args: Any, kwargs: Any) -> bool:
+    """MKL shares a wide product badly among its threads: with AVX2, its transpose takes up to a third less time.
+
+    That pays only where the result may stay transposed in memory, as it may under a compiler.
+    """
+    is_shared = torch.get_num_threads() > 1 and torch.backends.mkl.is_available()
+    return is_shared and _is_large_product(op, args, kwargs) and args[-1].shape[1] >= 2.5 * len(args[-2])
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,6 +69,6 @@ def fast_products() -> AbstractContextManager[Any]:
 
 class _FastProducts(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and not torch.is_grad_enabled() and suits_onednn(*args[:2]):
+        if func is F.linear and not kwargs and not torch.is_grad_enabled() and _is_large(*args[:2]):
             return onednn_linear(*args)
         return func(*args, **(kwargs or {}))

@@ -109,9 +109,10 @@ def test_inductor_with_a_flow_labels_and_a_callers_optimizer():
 
 @pytest.mark.manual
 @needs_compiler
-@pytest.mark.parametrize("precision", ["float32", "auto"])
-def test_inductor_with_onednns_products_and_with_bf16(precision, digits, monkeypatch):
-    monkeypatch.setattr(kernels, "_ONEDNN", torch.backends.cpu.get_cpu_capability().startswith("AVX"))
+@pytest.mark.parametrize(("precision", "onednn"), [("float32", True), ("float32", False), ("auto", True)])
+def test_inductor_with_each_way_to_a_product_and_with_bf16(precision, onednn, digits, monkeypatch):
+    monkeypatch.setattr(kernels, "_ONEDNN", onednn and torch.backends.cpu.get_cpu_capability().startswith("AVX"))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(plan, "has_bf16", lambda device: True)
     vae, options = VAE(net=("mlp", {"hidden": (128,)})), {"batch_size": 128, "precision": precision}
     found, plain = (repeatably(fit, copy.deepcopy(vae), digits.x[:256], compile=c, **options) for c in (True, False))
