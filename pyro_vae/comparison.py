@@ -118,7 +118,7 @@ def compare(
     test: Any,
     *,
     seeds: int | Iterable[int] = 3,
-    samples: int = 100,
+    samples: int | None = None,
     run_dir: PathLike | None = None,
     **shared: Any,
 ) -> Comparison:
@@ -132,7 +132,7 @@ def compare(
         train: The training rows, in any container.
         test: The rows to evaluate on.
         seeds: How many seeds, counted from 0, or the seeds themselves.
-        samples: The draws for each log-likelihood.
+        samples: The draws for each log-likelihood, as in `evaluate`.
         run_dir: A folder for the runs. Called again, `compare` resumes them, and trains only what is left.
         shared: Arguments of `fit`, or of `VAE`, for every variant that does not give its own.
 
@@ -153,7 +153,8 @@ def compare(
         raise TypeError(
             'variants must be a dict of names and arguments, such as {"normal": {}, "maf": {"prior": "maf"}}'
         )
-    integer("samples", samples)
+    if samples is not None:
+        integer("samples", samples)
     plans = {str(name): _prepare(str(name), variant, shared, train, test) for name, variant in variants.items()}
     _require_same_values({name: plan.scored for name, plan in plans.items()})
 

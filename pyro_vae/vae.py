@@ -236,13 +236,16 @@ class VAE(Model):
         return self
 
     @cpu_by_default
-    def evaluate(self, data: Any, samples: int = 100) -> Report:
-        """The ELBO, its two terms and the log-likelihood, from `samples` posterior draws for each row."""
+    def evaluate(self, data: Any, samples: int | None = None) -> Report:
+        """The ELBO, its two terms and the log-likelihood, from `samples` posterior draws for each row.
+
+        By default those are 100, or one if the prior only estimates its density, which is slow.
+        """
         return verbs.evaluate(self, data, samples)
 
     @cpu_by_default
-    def log_prob(self, data: Any, samples: int = 100) -> Tensor:
-        """The importance-sampled log p(x) of each row, or of its observed cells."""
+    def log_prob(self, data: Any, samples: int | None = None) -> Tensor:
+        """The importance-sampled log p(x) of each row, or of its observed cells. `samples` is as in `evaluate`."""
         return verbs.log_prob(self, data, samples)
 
     @cpu_by_default

@@ -71,7 +71,7 @@ def make_report(structure: Structure, table: Tensor, samples: int, active_units:
     log_likelihood, reconstruction, kls = table[:, 0], table[:, 1], table[:, 2:-1]
     columns = {"reconstruction": reconstruction}
     figures: dict[str, Any] = dict.fromkeys(name + suffix for name in TITLES for suffix in ("", "_se"))
-    if structure.has_density:
+    if structure.has_bound:
         kl, means = table[:, 2:].sum(1), kls.mean(0, keepdim=True)
         # Between true densities, the chance that the draws' log q − log p sum to less than −t is at most exp(−t).
         has_factors = len(structure.sites[0]) > len(structure.latents)

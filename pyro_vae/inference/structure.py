@@ -15,6 +15,7 @@ from torch.distributions import constraints
 from ..data import Batch
 from ..distributions import SelfCompleting, point_estimate, support, unwrap
 from ..model import Model
+from ..parts.contract import estimates_density
 from ..parts.sites import is_data
 from ..runtime import first_tensor, on_its_device, running, seeded
 from .footprint import Footprint
@@ -44,7 +45,8 @@ class Structure:
         discrete: Whether a latent is drawn without an exact gradient.
         enumerated: The sites that ask Pyro to sum over their values.
         own_loss: Whether a prior is trained by a loss of its own.
-        has_density: Whether every such prior has a density too.
+        has_density: Whether every such prior has an exact density too.
+        estimated: Whether the prior has only a random estimate of one, which serves for a bound and for nothing else.
         splits: Whether the KL term is a sum over single latents.
         used: The parts that `model` and `guide` call.
         fault: Why the model has no ELBO for each row, if it has none.
@@ -64,9 +66,15 @@ class Structure:
     enumerated: tuple[str, ...]
     own_loss: bool
     has_density: bool
+    estimated: bool
     splits: bool
     used: frozenset[str]
     fault: str | None
+
+    @property
+    def has_bound(self) -> bool:
+        """Whether the ELBO can be told."""
+        return self.has_density or self.estimated
 
     @property
     def size(self) -> int:
@@ -126,7 +134,7 @@ def _try(model: Model, rows: int) -> _Trial:
         guide, sites = sample_sites(guide_trace), sample_sites(trace(poutine.replay(model.model, guide_trace), given))
         every = [*guide.values(), *sites.values()]
         depth = max((scored_as(site, True).log_prob(site["value"]).ndim for site in every), default=1)
-        has_density = all(_has_density(site) for site in sites.values() if own_loss(site))
+        has_density = all(not estimates_density(model.prior) and _has_density(s) for s in sites.values() if own_loss(s))
     if not (x.is_cpu or x.is_meta):  # only a GPU's passes are sized by memory
         with Footprint(rows) as estimating, suppress(NotImplementedError):
             for site in filter(is_data, sites.values()):
@@ -168,6 +176,7 @@ def _probe(model: Model) -> Structure:
         ),
         own_loss=any(map(own_loss, sites.values())),
         has_density=trial.has_density,
+        estimated=not trial.has_density and estimates_density(model.prior),
         splits=not fault and all(map(run.splits, guide)),
         used=frozenset(used | ({"prior"} if model.config.stepwise else set())),  # there it may run by another method
         fault=fault,

@@ -116,7 +116,8 @@ class Tracer:
 
     def require_density(self) -> None:
         if not self.structure.has_density:
-            raise ValueError("this verb needs the prior's density, but its distribution has no log_prob")
+            lack = "only an estimate of it" if self.structure.estimated else "no log_prob"
+            raise ValueError(f"this verb needs the prior's density, but its distribution has {lack}")
 
     def require_own_training(self, verbs: str) -> None:
         """Raise an error if these verbs rest on what only the decoder's own loss teaches, and that was left out."""
@@ -169,7 +170,7 @@ class Tracer:
             guide = None
             if noise is not None and self.structure.broadcasts:
                 guide = _SharedNoise(self.structure.split(noise[start : start + most]))(self.model.guide)
-            yield self.run(batch, min(most, draws - start), stand_in=not self.structure.has_density, guide=guide)
+            yield self.run(batch, min(most, draws - start), stand_in=not self.structure.has_bound, guide=guide)
 
     def prior_runs(self, batch: Batch, draws: int, size: int = 1) -> Iterator[Run]:
         """As `runs`, with no guide: the model draws its own latents."""

@@ -42,9 +42,15 @@ def _open_to_score(tracer: Tracer, data: Any) -> Rows:
     return rows
 
 
-def log_prob(model: Model, data: Any, samples: int, noise: Tensor | None = None) -> Tensor:
-    tracer, samples = Tracer(model), integer("samples", samples)
-    tracer.require_density()
+def _samples(tracer: Tracer, samples: int | None) -> int:
+    """The draws for each row. An estimated density takes as long as dozens of passes through the decoder."""
+    return integer("samples", (1 if tracer.structure.estimated else 100) if samples is None else samples)
+
+
+def log_prob(model: Model, data: Any, samples: int | None, noise: Tensor | None = None) -> Tensor:
+    samples = _samples(tracer := Tracer(model), samples)
+    if not tracer.structure.estimated:
+        tracer.require_density()
     return per_row(
         tracer,
         _open_to_score(tracer, data),
@@ -54,8 +60,8 @@ def log_prob(model: Model, data: Any, samples: int, noise: Tensor | None = None)
     )
 
 
-def evaluate(model: Model, data: Any, samples: int) -> Report:
-    tracer, samples = Tracer(model), integer("samples", samples)
+def evaluate(model: Model, data: Any, samples: int | None) -> Report:
+    samples = _samples(tracer := Tracer(model), samples)
     structure, some = tracer.structure, EvenSample(max(64, min(1024, CPU_CELLS // tracer.structure.width)))
     trusted = is_ours(model.prior) and not model.overrides_statement()
 

@@ -86,3 +86,8 @@ class Borrowed:
         if not isinstance(normal := cells_of(posterior), Normal):
             raise ValueError("with a latent for each step, a prior that runs the encoder needs encoder='diagonal'")
         return Independent(Normal(normal.loc[:, x.shape[1] // 2], normal.scale[:, x.shape[1] // 2]), 1)
+
+
+def estimates_density(prior: nn.Module) -> bool:
+    """Whether it has a loss of its own, and a `log_prob` that is a slow and random estimate which errs low."""
+    return loss_of(prior) is not None and getattr(prior, "estimates_density", False)

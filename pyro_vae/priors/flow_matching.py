@@ -18,7 +18,7 @@ from ..nets.dense import Linear
 from ..parts.network import ContextPart, Shape
 from ..registry import register_prior
 from ..runtime import uses_bf16
-from .grid_velocity import GridVelocity
+from .grid_velocity import GridVelocity, Scorer
 from .outline import Outline, OutlineFirst
 
 END = math.pi / 2  #: the time at which the noise has become the latents
@@ -31,8 +31,8 @@ class FlowMatching(ContextPart):
 
     The field learns to predict the motion of u(t) = cos(t)·noise + sin(t)·z. For normal z it is zero, which is
     where it starts. Draws and densities come from its ODE, with the exact divergence. On a grid of more than 128
-    latents the field is a U-net, and there is no density. An outline has a `maf`, and gives a sketch of the grid,
-    which the field sees and corrects.
+    latents the field is a U-net, and the density is a random estimate that errs low. An outline has a `maf`, and
+    gives a sketch of the grid, which the field sees and corrects.
 
     Args:
         width: The width of the field's two hidden layers, or the channels of the U-net's finest stage.
@@ -68,6 +68,10 @@ class FlowMatching(ContextPart):
             return {"width": 96, "draws": 1}
         return {"width": 128} if math.prod(shape) <= 256 else {}
 
+    @property
+    def estimates_density(self) -> bool:
+        return isinstance(self.field, GridVelocity)
+
     def training_defaults(self, rows: int) -> dict[str, Any]:
         if isinstance(self.field, Velocity):
             return {}
@@ -92,7 +96,7 @@ class FlowMatching(ContextPart):
         u = u.detach().expand(self.draws, *u.shape)
         # Late times are drawn more often, since there is most to learn where the noise is low.
         time, noise = END * torch.rand_like(u[..., :1]).sqrt(), torch.randn_like(u)
-        velocity, _ = self.field(time.cos() * noise + time.sin() * u, time, y, sketch=sketch)
+        velocity = self.field(time.cos() * noise + time.sin() * u, time, y, sketch)
         error = velocity - (time.cos() * u - time.sin() * noise)
         return error.square().sum(-1).mean(0) / 2 + (misfit - misfit.detach()) + surprise
 
@@ -115,14 +119,22 @@ class Velocity(Net):
         for weight in (*self.modulate.parameters(), *self.last.parameters()):
             nn.init.zeros_(weight)
 
-    def paths(self) -> Tensor:
-        """For each pair of hidden units, the sum of the weights' products on the paths from a latent to itself."""
-        return self.second.weight * (self.first.weight @ self.last.weight).T
+    def forward(self, u: Tensor, time: Tensor, y: Tensor | None, sketch: Tensor | None) -> Tensor:  # type: ignore[override]
+        """So small a grid does without seeing its sketch."""
+        return self._run(u, time, y, None)[0]
 
-    def forward(  # type: ignore[override]
-        self, u: Tensor, time: Tensor, y: Tensor | None, paths: Tensor | None = None, sketch: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The velocity and, given `paths()`, its divergence. So small a grid does without seeing its sketch."""
+    def scorer(self) -> Scorer:
+        # For each pair of hidden units, the sum of the weights' products on the paths from a latent to itself.
+        paths = self.second.weight * (self.first.weight @ self.last.weight).T
+
+        def score(u: Tensor, time: Tensor, y: Tensor | None, sketch: Tensor | None, span: float) -> tuple[Tensor, Tensor]:
+            velocity, divergence = self._run(u, time, y, paths)
+            return velocity, span * divergence
+
+        return score
+
+    def _run(self, u: Tensor, time: Tensor, y: Tensor | None, paths: Tensor | None) -> tuple[Tensor, Any]:
+        """The velocity and, given `paths`, its divergence."""
         features = torch.cat([(time * self.frequencies).cos(), (time * self.frequencies).sin()], -1)
         if y is not None:
             features = torch.cat(broadcast(features, y, ignore=1), -1)
@@ -163,22 +175,21 @@ class _ToNoise(Transform):
         return self.loc + self.log_scale.exp() * self._integrate(noise, 0, END)[0]
 
     def call_and_ladj(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        noise, change = self._integrate((z - self.loc) / self.log_scale.exp(), END, 0, self.prior.field.paths())
+        noise, change = self._integrate((z - self.loc) / self.log_scale.exp(), END, 0, self.prior.field.scorer())
         return noise, change - self.log_scale.sum()
 
     def log_abs_det_jacobian(self, z: Tensor, noise: Tensor) -> Tensor:
         return self.call_and_ladj(z)[1]
 
-    def _integrate(self, u: Tensor, start: float, stop: float, paths: Tensor | None = None) -> tuple[Tensor, Any]:
-        """The classical Runge-Kutta method, for the point and, given `paths`, for the log of its volume."""
+    def _integrate(self, u: Tensor, start: float, stop: float, score: Scorer | None = None) -> tuple[Tensor, Any]:
+        """The classical Runge-Kutta method, for the point and, given `score`, for the log of its volume."""
         size, log_volume = (stop - start) / self.prior.steps, 0
         for step in range(self.prior.steps):
             velocity, moved = torch.zeros_like(u), u
             for ahead, weight in ((0, 1 / 6), (0.5, 1 / 3), (0.5, 1 / 3), (1, 1 / 6)):
                 time = u.new_full((1,), start + (step + ahead) * size)
-                velocity, divergence = self.prior.field(u + ahead * size * velocity, time, self.y, paths, self.sketch)
-                moved = moved + weight * size * velocity
-                if divergence is not None:
-                    log_volume = log_volume + weight * size * divergence
+                where = u + ahead * size * velocity, time, self.y, self.sketch
+                velocity, growth = score(*where, weight * size) if score else (self.prior.field(*where), 0)
+                moved, log_volume = moved + weight * size * velocity, log_volume + growth
             u = moved
         return u, log_volume

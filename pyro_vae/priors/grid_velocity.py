@@ -1,6 +1,6 @@
 """The velocity field of `flow_matching` for latents on a grid."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,12 @@ from ..runtime import uses_bf16
 
 TIME = 64  #: the width of the vector that tells every block the time and the context
 
+#: From a field's arguments and a span of time: the velocity, and how the log of a volume grows in that span.
+type Scorer = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], tuple[Tensor, Tensor]]
+
 
 class GridVelocity(Net):
-    """A small U-net. Its divergence has no closed form, so the prior has no density."""
+    """A small U-net. Its divergence has no closed form, and would take a pass for each latent."""
 
     frequencies: Tensor
 
@@ -31,12 +34,7 @@ class GridVelocity(Net):
         for weight in (*self.last.parameters(), *self.slope.parameters()):
             nn.init.zeros_(weight)
 
-    def paths(self) -> Tensor:
-        raise NotImplementedError("flow_matching has no density on a large grid")
-
-    def forward(  # type: ignore[override]
-        self, u: Tensor, time: Tensor, y: Tensor | None, paths: Any = None, sketch: Tensor | None = None
-    ) -> tuple[Tensor, None]:
+    def forward(self, u: Tensor, time: Tensor, y: Tensor | None, sketch: Tensor | None) -> Tensor:  # type: ignore[override]
         features = torch.cat([(time * self.frequencies).cos(), (time * self.frequencies).sin()], -1)
         if y is not None:
             features = torch.cat(broadcast(features, y, ignore=1), -1)
@@ -45,7 +43,23 @@ class GridVelocity(Net):
         told, grid = self.embed(features.reshape(-1, features.shape[-1]).to(dtype)), u.reshape(-1, *self.in_shape)
         seen = grid if sketch is None else torch.cat([grid, sketch.repeat(len(grid) // len(sketch), 1, 1, 1)], 1)
         h = self.stage(self.first(seen.to(dtype)), told)
-        return (self.last(h).to(u.dtype) + self.slope(told)[:, :, None, None] * grid).reshape(u.shape), None
+        return (self.last(h).to(u.dtype) + self.slope(told)[:, :, None, None] * grid).reshape(u.shape)
+
+    def scorer(self) -> Scorer:
+        return self._estimate
+
+    def _estimate(
+        self, u: Tensor, time: Tensor, y: Tensor | None, sketch: Tensor | None, span: float
+    ) -> tuple[Tensor, Tensor]:
+        """Hutchinson's estimate, from random signs, less half of its variance or more.
+
+        Noise in a log-density would raise the density's own mean by that much, and so any importance-sampled likelihood.
+        """
+        u = u if y is None else broadcast(u, y, ignore=1)[0]
+        signs = (torch.rand_like(u) < 0.5).to(u.dtype) * 2 - 1
+        velocity, pull_back = torch.func.vjp(lambda u: self(u, time, y, sketch), u)[:2]
+        terms = span * signs * pull_back(signs)[0]
+        return velocity, terms.sum(-1) - terms.var(-1) * u.shape[-1]
 
 
 class Stage(nn.Module):

@@ -14,6 +14,7 @@ from ..data import Batch
 from ..data.domain import as_layout, describe_layout
 from ..data.ragged import resized
 from ..inference.tracer import Tracer
+from ..inference.structure import structure_of
 from ..parts.contract import KINDS
 from ..runtime import cpu_by_default, seeded
 from ..vae import VAE
@@ -90,7 +91,7 @@ def _check_verbs(vae: VAE, some: Batch) -> None:
             require(len(vae.schema.to_tensor(rows)) == count, "it has another number of rows")
             if name == "sample":
                 vae.evaluate((rows, y), 1)
-    if vae.missing and "log_prob" in scores:
+    if vae.missing and structure_of(vae).has_density:
         with stage("domain", "does not keep what impute found"):
             known, fillable = ~some.x.isnan(), torch.ones(some.x[0].numel(), dtype=torch.bool)
             fillable[list(vae.schema.empty_cells)] = False

@@ -78,7 +78,8 @@ def _check(kind: str, spec: Spec, latent: Any, settings: dict[str, Any], rows: T
             _shapes(vae, kind, given)
         with stage(kind, "is not a proper distribution"), torch.no_grad():
             try:
-                check_density(_distribution(vae, kind, given[:1]))
+                if not contract.estimates_density(vae.parts[kind]):
+                    check_density(_distribution(vae, kind, given[:1]))
             except NotImplementedError:  # a prior with a loss of its own need have no density
                 if _own_loss(vae, kind, torch.zeros(1, vae.latent)) is None:
                     raise
@@ -139,9 +140,11 @@ def _distribution(vae: VAE, kind: str, given: Tensor) -> Distribution:
 
 
 def _score(vae: VAE, kind: str, given: Tensor, value: Tensor) -> Tensor:
-    """The log-density of the value. For a prior that has none, minus its own loss, under fixed noise."""
+    """The log-density of the value. For a prior that has no exact one, minus its own loss, under fixed noise."""
     distribution = _distribution(vae, kind, given)
     try:
+        if contract.estimates_density(vae.parts[kind]):
+            raise NotImplementedError
         return distribution.log_prob(value)
     except NotImplementedError:
         if (loss := _own_loss(vae, kind, value)) is None:

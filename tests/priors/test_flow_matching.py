@@ -13,8 +13,18 @@ from pyro_vae import VAE, priors
 def test_the_divergence_equals_autograds():
     field = shake(priors.FlowMatching(5, 16, context=2).double(), 0.3).field
     u, time, y = torch.randn(5).double(), torch.rand(1).double(), torch.randn(2).double()
-    jacobian = torch.autograd.functional.jacobian(lambda u: field(u, time, y)[0], u)
-    assert_close(field(u, time, y, field.paths())[1], jacobian.trace())
+    jacobian = torch.autograd.functional.jacobian(lambda u: field(u, time, y, None), u)
+    assert_close(field.scorer()(u, time, y, None, 1)[1], jacobian.trace())
+
+
+def test_on_a_grid_the_density_is_a_close_bound_on_that_of_the_sampler():
+    prior = shake(priors.FlowMatching(147, 8, grid=(3, 7, 7), steps=4).double(), 0.05)
+    noise, push = torch.randn(147).double(), prior().transform.inv
+    jacobian = torch.autograd.functional.jacobian(push, noise, vectorize=True)
+    exact = torch.distributions.Normal(0, 1).log_prob(noise).sum() - jacobian.slogdet()[1]
+    with torch.no_grad():
+        errors = prior().log_prob(push(noise).expand(400, -1)) - exact
+    assert -1.2 * errors.var() < errors.mean() < 0 and errors.exp().mean() < 1.05
 
 
 def test_flow_matching_learns_two_moons_and_its_density_integrates_to_one():

@@ -19,6 +19,8 @@ from ...registry import name_of
 from ..arrays import for_values, look_at
 from .reading import pixels_of, with_faithful_loader
 
+MANY = 5000  #: so many images get networks of the full size
+
 
 @register_domain("images")
 @dataclass(frozen=True, repr=False)
@@ -65,6 +67,10 @@ class ImageDomain(Domain):
                 )
                 has_outline &= bool(latent) or name_of(arguments.get("net", "conv")) == "conv"
                 chosen |= _for_photographs((1, *shape)[-3:], len(rows), has_outline)
+                # Colour photographs are too varied for a pyramid, but holes and labels need its exact density.
+                is_exact = arguments.get("missing", chosen["missing"]) or arguments.get("classes")
+                if has_outline and len(shape) == 3 and shape[0] >= 3 and len(rows) >= MANY and not is_exact:
+                    chosen["prior"] = ("flow_matching", {"draws": 2})
         return chosen
 
     @staticmethod
@@ -182,12 +188,12 @@ def _for_photographs(image: tuple[int, ...], rows: int, has_outline: bool) -> di
     prior: dict[str, float]
     if rows < 500:
         net, prior = {"width": 32, "blocks": 1, "dropout": 0.2}, {"width": 16, "blocks": 0, "transforms": 1}
-    elif rows < 5000:
+    elif rows < MANY:
         net, prior = {"width": 64, "dropout": 0.1}, {"width": 48, "dropout": 0.1}
     else:
         net, prior = {}, {}
     chosen = {"latent": (channels, *sides), "prior": ("pyramid", prior), "net": ("conv", net)}
     if not has_outline:
         return chosen
-    encoder = {} if rows >= 5000 else {"width": 128, "dropout": 0.2}
+    encoder = {} if rows >= MANY else {"width": 128, "dropout": 0.2}
     return chosen | {"latent": (32, chosen["latent"]), "encoder": ("outlined", encoder)}
