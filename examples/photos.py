@@ -43,9 +43,4 @@ vae = VAE.from_data(train)
 folder = vae.fit(train, run_dir=args.run_dir).run_dir
 print(vae, vae.evaluate(test, samples=4), sep="\n")
 print("Reconstructions:", plot.reconstructions(vae, test).save(folder / "reconstructions.png"))
-
-# Flow matching gives no likelihood on a grid, but better samples. Encoder and decoder stay as they are.
-sampler = vae.with_prior("flow_matching")
-sampler.fit(train, only="prior")
-print("Samples:", plot.grid(sampler.generate(64)).save(folder / "samples.png"))
-print("The model that drew them:", sampler.save(folder / "sampler.safetensors"))
+print("Samples:", plot.grid(vae.generate(64)).save(folder / "samples.png"))

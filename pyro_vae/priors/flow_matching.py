@@ -127,7 +127,9 @@ class Velocity(Net):
         # For each pair of hidden units, the sum of the weights' products on the paths from a latent to itself.
         paths = self.second.weight * (self.first.weight @ self.last.weight).T
 
-        def score(u: Tensor, time: Tensor, y: Tensor | None, sketch: Tensor | None, span: float) -> tuple[Tensor, Tensor]:
+        def score(
+            u: Tensor, time: Tensor, y: Tensor | None, sketch: Tensor | None, span: float
+        ) -> tuple[Tensor, Tensor]:
             velocity, divergence = self._run(u, time, y, paths)
             return velocity, span * divergence
 
@@ -183,7 +185,7 @@ class _ToNoise(Transform):
 
     def _integrate(self, u: Tensor, start: float, stop: float, score: Scorer | None = None) -> tuple[Tensor, Any]:
         """The classical Runge-Kutta method, for the point and, given `score`, for the log of its volume."""
-        size, log_volume = (stop - start) / self.prior.steps, 0
+        size, log_volume = (stop - start) / self.prior.steps, u.new_zeros(())
         for step in range(self.prior.steps):
             velocity, moved = torch.zeros_like(u), u
             for ahead, weight in ((0, 1 / 6), (0.5, 1 / 3), (0.5, 1 / 3), (1, 1 / 6)):

@@ -53,7 +53,7 @@ class GridVelocity(Net):
     ) -> tuple[Tensor, Tensor]:
         """Hutchinson's estimate, from random signs, less half of its variance or more.
 
-        Noise in a log-density would raise the density's own mean by that much, and so any importance-sampled likelihood.
+        Noise in a log-density would raise the density's mean by that much, and so an importance-sampled likelihood.
         """
         u = u if y is None else broadcast(u, y, ignore=1)[0]
         signs = (torch.rand_like(u) < 0.5).to(u.dtype) * 2 - 1

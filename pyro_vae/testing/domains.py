@@ -13,8 +13,8 @@ from .. import plot
 from ..data import Batch
 from ..data.domain import as_layout, describe_layout
 from ..data.ragged import resized
-from ..inference.tracer import Tracer
 from ..inference.structure import structure_of
+from ..inference.tracer import Tracer
 from ..parts.contract import KINDS
 from ..runtime import cpu_by_default, seeded
 from ..vae import VAE

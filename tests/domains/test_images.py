@@ -256,7 +256,8 @@ def test_recording_plots_export_and_another_prior(tmp_path):
     other = vae.with_prior(("flow_matching", SMALL["flow_matching"]))
     fit(other, x, only="prior")
     assert other.sample(2).shape == x[:2].shape and other.evaluate(x).bits_per_dim == pytest.approx(
-        vae.evaluate(x, 1).bits_per_dim, rel=0.1)
+        vae.evaluate(x, 1).bits_per_dim, rel=0.1
+    )
     assert same_weights(other.decoder, vae.decoder)
     for model in (vae, other):
         assert export.onnx(model, tmp_path / "part.onnx", "generator").exists()

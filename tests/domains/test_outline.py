@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
-from helpers import PRIORS, SMALL, fit, shake
+from helpers import PRIORS, SMALL, fit, repeatably, shake
+from pyro.infer import SVI, Trace_ELBO
+from pyro.optim import Adam
 from sample_data import LIGHT, photos
 from torch import nn
 from torch.distributions import Independent, Normal
@@ -37,6 +39,32 @@ def test_the_default_has_an_outline_unless_a_plain_grid_is_asked_for():
     assert VAE.from_data(photos(), encoder="iaf").config.as_latent == (10, 4, 8)
     with pytest.raises(ValueError, match="must be 'outlined'"):
         VAE("pyramid", shape=(16, 16), latent=LATENT)
+
+
+def test_many_colour_images_get_flow_matching_unless_an_exact_density_is_needed():
+    x = torch.randint(256, (5000, 3, 16, 16), dtype=torch.uint8)
+
+    def prior(data, **arguments):
+        return VAE.from_data(data, **arguments).config.prior["name"]
+
+    assert prior(x) == "flow_matching"
+    others = prior(x[:, :1]), prior(x, missing=True), prior(x, classes=2), prior(x, latent=(4, 4, 4))
+    assert set(others) == {"pyramid"}
+
+
+def test_an_estimated_density_gives_bounds_and_no_verb_weighs_by_it():
+    x, y = photos(), torch.arange(12) % 2
+    prior = "flow_matching", {"width": 4, "steps": 2}
+    vae = small(prior=prior, latent=(3, (10, 4, 8)), classes=2, missing=True).initialize((x, y))
+    # A new flow changes nothing, so the estimate has no noise.
+    report, exact = (repeatably(m.evaluate, (x, y), 3) for m in (vae, vae.with_prior("normal")))
+    assert report.kl == pytest.approx(exact.kl, rel=0.02)
+    assert vae.evaluate((x, y)).samples == 1 and shake(vae, 0.05).log_prob(x).isfinite().all()
+    assert torch.equal(vae.anomaly((x, y)), vae.anomaly((x, y)))
+    for verb in (vae.predict, vae.impute):
+        with pytest.raises(ValueError, match="only an estimate"):
+            verb((x, y))
+    assert math.isfinite(SVI(vae.model, vae.guide, Adam({}), Trace_ELBO()).step(vae.schema.to_tensor(x), y))
 
 
 def test_the_outline_tells_what_a_picture_shows(digits):
@@ -85,6 +113,10 @@ def test_an_interpolation_keeps_its_ends_and_the_size_of_their_noise():
     sizes = to_normal(vae.prior())(seen[-1])[:, :CELLS].norm(dim=1)
     assert_close(sizes[1], sizes[[0, 2]].mean(), rtol=1e-3, atol=0)
     assert_close(walk[[0, 2]], vae.reconstruct(photos()[:2]), atol=0.01, rtol=0)
+
+
+def test_every_verb_under_flow_matching():
+    testing.check_domain(photos(), **LIGHT | {"prior": ("flow_matching", {"width": 4, "steps": 1})})
 
 
 def test_holes_and_real_values():
