@@ -253,7 +253,7 @@ def test_recording_plots_export_and_another_prior(tmp_path):
         assert np.allclose(session.run(None, {"input": given.numpy()})[0], expected, atol=0.02)
     assert export.explorer(vae, tmp_path / "page.html", x).exists()
 
-    other = vae.with_prior(("flow_matching", SMALL["flow_matching"]))
+    other = vae.with_prior(("flow_matching", {"width": 8, "steps": 1}))
     fit(other, x, only="prior")
     assert other.sample(2).shape == x[:2].shape and other.evaluate(x).bits_per_dim == pytest.approx(
         vae.evaluate(x, 1).bits_per_dim, rel=0.1

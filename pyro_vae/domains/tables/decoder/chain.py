@@ -62,7 +62,7 @@ class Chain(Net):
         """Each column's outputs from the sum that it heard, and by its place the logits of one with many levels."""
         h = _by_column(heard) + _of(self.ask, columns)[:, None].to(heard.dtype)
         for block in self.blocks:
-            h = h + _per_column(F.silu(h), _of(block, columns))
+            h = _per_column(F.silu(h), _of(block, columns)).add_(h)
         h = F.silu(h)
         h = dropped(h, self.dropout, self) if self.dropout else h
         dtype = self.answer.dtype

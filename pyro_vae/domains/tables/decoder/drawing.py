@@ -88,7 +88,7 @@ class _Walk:
         cells = cells._replace(present=cells.present & rows)
         features = self.table.features(cells, column)
         features = features if holes else features * cells.present[..., None]
-        self.heard = self.heard + self.predictor.chain.messages(features, cells, column)
+        self.heard = self.predictor.chain.messages(features, cells, column).add_(self.heard)
         self.scores[:, column] += self.table.scores(cells, column) * cells.present
         self.seen[:, column] |= cells.present
 

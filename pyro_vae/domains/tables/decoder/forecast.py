@@ -100,12 +100,16 @@ class Forecast:
 
     def draw(self, holes: bool) -> Tensor:
         """Values within the range of the training rows and, with `holes`, NaN."""
-        weights, low, high = self._within_range()
-        choice = _choose(weights)
-        component = (choice - SPIKES - TIES).clamp(min=0)
-        loc, log_scale, low, high = (t.gather(-1, component) for t in (self.loc, self.log_scale, low, high))
-        score = loc + log_scale.exp() * low.lerp(high, torch.rand_like(low)).logit(1e-7)
-        value = self._at_a_step(self.table.from_scores(score.squeeze(-1), self.columns))
+        if all(self.table.levels[self.columns]):  # categories have no use for the logistics
+            choice = _choose(_relative_exp(self.logits)[0])
+            value = torch.zeros_like(self.hole, dtype=torch.float64)
+        else:
+            weights, low, high = self._within_range()
+            choice = _choose(weights)
+            component = (choice - SPIKES - TIES).clamp(min=0)
+            loc, log_scale, low, high = (t.gather(-1, component) for t in (self.loc, self.log_scale, low, high))
+            score = loc + log_scale.exp() * low.lerp(high, torch.rand_like(low)).logit(1e-7)
+            value = self._at_a_step(self.table.from_scores(score.squeeze(-1), self.columns))
         for place, logits in self.level_logits.items():
             value[..., place] = _choose(logits.softmax(-1))[..., 0]
         exact = self._exact_values().expand(*choice.shape[:-1], -1).gather(-1, choice.clamp(max=SPIKES + TIES - 1))

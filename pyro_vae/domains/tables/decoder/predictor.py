@@ -115,7 +115,9 @@ class Predictor(nn.Module):
     ) -> Forecast:
         """The same for some columns, from what they have heard. `lines` has the normal scores that each sees."""
         if lines is not None:  # a column also hears the score that is expected of it, as if it had sent that
-            heard = heard + (lines[1].mean[..., None] * self.chain.send[columns, 0]).to(heard.dtype)
+            heard = torch.addcmul(
+                heard, *(t.to(heard.dtype) for t in (lines[1].mean[..., None], self.chain.send[columns, 0]))
+            )
         outputs, level_logits = self.chain(heard, columns)
         hole, logits, loc, log_scale = (outputs + self.baseline[columns]).split(sizes(self.components), -1)
         if lines is not None and self.slopes is not None:
