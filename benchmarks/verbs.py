@@ -69,7 +69,8 @@ def cases() -> dict[str, tuple[VAE, object]]:
     for name, x in {"series": series(args.rows // 20), "tokens": words(args.rows // 5)}.items():
         found[name] = VAE.from_data(x), x
         found[name][0].fit(x, epochs=1, progress=False)  # or its draws would be of any length
-    found["photographs, flow_matching"] = found["photographs"][0].with_prior("flow_matching"), photos[:50]
+    found["photographs"] = found["photographs"][0], photos[:50]
+    found["photographs, pyramid"] = VAE.from_data(photos, prior="pyramid").initialize(photos), photos
     found["photographs, categorical"] = VAE(decoder="categorical", shape=photos.shape[1:]), photos[:50]
     return found
 

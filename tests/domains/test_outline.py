@@ -42,13 +42,13 @@ def test_the_default_has_an_outline_unless_a_plain_grid_is_asked_for():
 
 
 def test_many_colour_images_get_flow_matching_unless_an_exact_density_is_needed():
-    x = torch.randint(256, (5000, 3, 16, 16), dtype=torch.uint8)
+    x = torch.randint(256, (500, 3, 16, 16), dtype=torch.uint8)
 
     def prior(data, **arguments):
         return VAE.from_data(data, **arguments).config.prior["name"]
 
     assert prior(x) == "flow_matching"
-    others = prior(x[:, :1]), prior(x, missing=True), prior(x, classes=2), prior(x, latent=(4, 4, 4))
+    others = prior(x[1:]), prior(x[:, :1]), prior(x, missing=True), prior(x, classes=2), prior(x, latent=(4, 4, 4))
     assert set(others) == {"pyramid"}
 
 

@@ -19,8 +19,6 @@ from ...registry import name_of
 from ..arrays import for_values, look_at
 from .reading import pixels_of, with_faithful_loader
 
-MANY = 5000  #: so many images get networks of the full size
-
 
 @register_domain("images")
 @dataclass(frozen=True, repr=False)
@@ -66,11 +64,8 @@ class ImageDomain(Domain):
                     len(latent) == 2 if latent else name_of(arguments.get("encoder", "outlined")) == "outlined"
                 )
                 has_outline &= bool(latent) or name_of(arguments.get("net", "conv")) == "conv"
-                chosen |= _for_photographs((1, *shape)[-3:], len(rows), has_outline)
-                # Colour photographs are too varied for a pyramid, but holes and labels need its exact density.
-                is_exact = arguments.get("missing", chosen["missing"]) or arguments.get("classes")
-                if has_outline and len(shape) == 3 and shape[0] >= 3 and len(rows) >= MANY and not is_exact:
-                    chosen["prior"] = ("flow_matching", {"draws": 2})
+                needs_density = bool(arguments.get("missing", chosen["missing"]) or arguments.get("classes"))
+                chosen |= _for_photographs((1, *shape)[-3:], len(rows), has_outline, needs_density)
         return chosen
 
     @staticmethod
@@ -176,7 +171,7 @@ def _has_own_units(lines: Tensor) -> bool:
     return bool((((wider > 5 * narrower) & (wider > spreads.max() / 3)) | (means.diff().abs() > 5 * wider)).any())
 
 
-def _for_photographs(image: tuple[int, ...], rows: int, has_outline: bool) -> dict[str, Any]:
+def _for_photographs(image: tuple[int, ...], rows: int, has_outline: bool, needs_density: bool) -> dict[str, Any]:
     patch = 4 if max(image[1:]) <= 64 else 8 if max(image[1:]) <= 256 else 16
     channels = (8 if image[0] == 1 else 10) * (1 if patch == 4 else 2)
     while True:
@@ -188,12 +183,15 @@ def _for_photographs(image: tuple[int, ...], rows: int, has_outline: bool) -> di
     prior: dict[str, float]
     if rows < 500:
         net, prior = {"width": 32, "blocks": 1, "dropout": 0.2}, {"width": 16, "blocks": 0, "transforms": 1}
-    elif rows < MANY:
+    elif rows < 5000:
         net, prior = {"width": 64, "dropout": 0.1}, {"width": 48, "dropout": 0.1}
     else:
         net, prior = {}, {}
     chosen = {"latent": (channels, *sides), "prior": ("pyramid", prior), "net": ("conv", net)}
     if not has_outline:
         return chosen
-    encoder = {} if rows >= MANY else {"width": 128, "dropout": 0.2}
+    # A pyramid draws only textures of colour photographs. On grey digits and clothes it was the better one.
+    if image[0] >= 3 and rows >= 500 and not needs_density:
+        chosen["prior"] = ("flow_matching", {"width": 96 if rows >= 5000 else 48, "draws": 2})
+    encoder = {} if rows >= 5000 else {"width": 128, "dropout": 0.2}
     return chosen | {"latent": (32, chosen["latent"]), "encoder": ("outlined", encoder)}
