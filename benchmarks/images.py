@@ -81,8 +81,8 @@ def two_stages():
 OTHERS = {  # the first two take about as long as the default
     "plain": lambda: plain(round(1.25 * options.epochs)),
     "two-stages": two_stages,
-    "compression": lambda: fitted("compression", partial(VAE.from_data, train, latent=(16, 8, 8)), epochs=2),
-    "vector": lambda: fitted("vector", partial(VAE.from_data, train, latent=32, net="resmlp"), epochs=10),
+    "compression": lambda: fitted("compression", partial(VAE.from_data, train, latent=(16, 8, 8)), epochs=4),
+    "vector": lambda: fitted("vector", partial(VAE.from_data, train, latent=32, net="resmlp", prior="maf"), epochs=10),
 }
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)

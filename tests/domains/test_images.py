@@ -205,6 +205,16 @@ def test_every_part_goes_with_a_grid(parts, tmp_path):
     assert vae.sample(2, 1).shape == vae.impute(data, 2, draws=2)[0][:2].shape == (2, 3, 7, 8)
 
 
+def test_a_vector_of_latents_gets_channels_that_are_independent():
+    x = photos()
+    vae = shake(VAE.from_data(x, latent=5).initialize(x), 0.01)
+    likelihood, value = vae.decoder(torch.randn(5)), vae.schema.to_tensor(x)[0]
+    redder = value.index_fill(0, torch.tensor(0), 255)
+    assert torch.equal(likelihood.surprise(value)[1:], likelihood.surprise(redder)[1:])
+    assert VAE.from_data(x).config.decoder["options"]["linked"]
+    testing.check_decoder(("pixels", {"linked": False}), shape=(3, 1, 1))
+
+
 def test_grid_priors_pass_the_check():
     for prior in (OnGrid, ("pyramid", SMALL["pyramid"])):
         testing.check_prior(prior, (1, 2, 2))

@@ -66,6 +66,12 @@ class ImageDomain(Domain):
                 has_outline &= bool(latent) or name_of(arguments.get("net", "conv")) == "conv"
                 needs_density = bool(arguments.get("missing", chosen["missing"]) or arguments.get("classes"))
                 chosen |= _for_photographs((1, *shape)[-3:], len(rows), has_outline, needs_density)
+        if (
+            chosen["decoder"] == "pixels"
+            and "latent" not in chosen
+            and not isinstance(arguments.get("latent"), (tuple, list))
+        ):
+            chosen["decoder"] = ("pixels", {"linked": False})
         return chosen
 
     @staticmethod

@@ -21,22 +21,32 @@ UNIT = 64  #: how many levels the network's output of one is worth
 class Pixels(NetworkPart):
     """Integers from 0 to 255, each a logistic that is rounded (Salimans and others, 2017).
 
-    The first and the last level take all the mass beyond them. In a colour image, a channel's centre moves with the
-    errors of the pixel's earlier channels.
+    The first and the last level take all the mass beyond them.
+
+    Args:
+        linked: In a colour image, a channel's centre moves with the errors of the pixel's earlier channels. That saves
+            bits, but a few latents are then spent on hue and not on shapes.
     """
 
     baseline: Tensor
     slopes: Tensor
 
-    def __init__(self, latent: int, shape: Shape, net: NetFactory = ResMLP, context: int = 0, grid: Shape = ()):
+    def __init__(
+        self,
+        latent: int,
+        shape: Shape,
+        net: NetFactory = ResMLP,
+        context: int = 0,
+        grid: Shape = (),
+        linked: bool = True,
+    ):
         self.channels = channels = shape[0] if len(shape) == 3 and shape[0] <= 4 else 1
         image = (1, *shape) if len(shape) == 2 else shape
-        # For each channel a centre and a scale, and for each pair of them a slope.
-        self.outputs = 2 * channels + channels * (channels - 1) // 2
+        # An error is mostly one of brightness, so a channel starts by following the mean of the earlier ones.
+        slopes = torch.tensor([0.9 / k for k in range(channels) for _ in range(k) if linked])
+        self.outputs = 2 * channels + len(slopes)  # a centre and a scale for each channel, and a slope for each pair
         super().__init__(net, (latent,), (self.outputs * image[0] // channels, *image[1:]), context)
         self.shape, self.axes, self.on_grid = shape, len(image), bool(grid)
-        # An error is mostly one of brightness, so a channel starts by following the mean of the earlier ones.
-        slopes = torch.tensor([0.9 / k for k in range(channels) for _ in range(k)])
         self.register_buffer("slopes", slopes[:, None], persistent=False)
         self.register_buffer("baseline", torch.full((channels, 1), WHITE / 2))
 
