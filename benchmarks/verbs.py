@@ -191,7 +191,7 @@ def backends() -> None:
         ("MNIST, `maf`", VAE("maf"), train.x, 256),
         ("a table", VAE.from_data(frame(5000)), frame(5000), 128),
         ("counts", VAE.from_data(counts), counts, 128),
-        ("photographs", VAE.from_data(photos), photos, 32),
+        ("photographs", VAE.from_data(photos, prior="pyramid"), photos, 32),
     ]:
         batch, contenders = vae.schema.to_tensor(x[:size]), {}
         for way in ("plain", "replayed", "compiled")[: 2 if x is photos else 3]:  # those take minutes to compile
