@@ -384,3 +384,16 @@ def test_a_new_model_starts_on_cuda_as_on_the_cpu():
     x, vae = datasets.mnist()[0].x[:1200], VAE(net=("resmlp", {"width": 64}), latent=8)
     found = copy.deepcopy(vae).to("cuda").initialize(x).embed(x)
     assert_close(found.abs().mean(0), vae.initialize(x).embed(x).abs().mean(0), atol=0.1, rtol=0)  # an axis has no sign
+
+
+@pytest.mark.parametrize("kind", ["flow_matching on a grid", "counts", "table"])
+def test_scores_and_draws_on_cuda_agree_with_the_cpus(kind):
+    x, arguments = {
+        "flow_matching on a grid": (photos(), {"prior": ("flow_matching", {"width": 4, "steps": 1})}),
+        "counts": (cells(40), {}),
+        "table": (people(40), {}),
+    }[kind]
+    vae = VAE.from_data(x, **arguments)
+    vae.fit(x, epochs=1, device="cuda", progress=False)
+    found = vae.evaluate(x, 4).elbo
+    assert len(vae.sample(3)) == 3 and found == pytest.approx(vae.cpu().evaluate(x, 4).elbo, rel=0.05)
