@@ -142,9 +142,9 @@ def _distribution(vae: VAE, kind: str, given: Tensor) -> Distribution:
 def _score(vae: VAE, kind: str, given: Tensor, value: Tensor) -> Tensor:
     """The log-density of the value. For a prior that has no exact one, minus its own loss, under fixed noise."""
     distribution = _distribution(vae, kind, given)
+    if contract.estimates_density(vae.parts[kind]) and (loss := _own_loss(vae, kind, value)) is not None:
+        return -loss
     try:
-        if contract.estimates_density(vae.parts[kind]):
-            raise NotImplementedError
         return distribution.log_prob(value)
     except NotImplementedError:
         if (loss := _own_loss(vae, kind, value)) is None:
