@@ -80,6 +80,13 @@ def test_the_gradient_in_float32_is_that_of_the_log_gammas_in_float64(log_total)
     assert_close(found, wanted, atol=0.01, rtol=0.01)
 
 
+def test_the_density_takes_bfloat16_shares_that_learn():
+    rows = count_rows(torch.tensor([0.2, 0.7, 0.1]).bfloat16().requires_grad_(), torch.ones(3).bfloat16())
+    exact = count_rows(torch.tensor([0.2, 0.7, 0.1]), torch.ones(3))
+    x = torch.tensor([1.0, 2, 0])
+    assert_close(rows.log_prob(x).float(), exact.log_prob(x), atol=0.5, rtol=0)
+
+
 def test_a_rare_column_is_a_negative_binomial():
     rows = count_rows(torch.tensor([1e-5, 1 - 1e-5]).double(), torch.tensor([2.0, 1.0]).double())
     x = torch.tensor([[k, 300_000 - k] for k in range(12)]).double()

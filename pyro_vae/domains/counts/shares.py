@@ -30,7 +30,8 @@ class LogShares(torch.autograd.Function):
         own, others = shares[..., :-1], sum_of_later(shares)
         odds = own / others
         a, b = betas(odds, dispersion)
-        terms: Any = torch.ops.pyro_vae.beta_terms if x.is_cpu else _terms
+        suits_numpy = x.is_cpu and x.dtype != torch.bfloat16
+        terms: Any = torch.ops.pyro_vae.beta_terms if suits_numpy else _terms
         value, *slopes = terms(*torch.broadcast_tensors(a, b, x[..., :-1], sum_of_later(x)), any(ctx.needs_input_grad))
         ctx.save_for_backward(own, others, odds, b, *slopes)
         return value.sum(-1)
@@ -85,7 +86,7 @@ def _terms(a: Tensor, b: Tensor, x: Tensor, later: Tensor, learns: bool) -> list
 
 
 def _terms_of_mostly_zeros(a: Tensor, b: Tensor, x: Tensor, later: Tensor, learns: bool) -> list[Tensor]:
-    """`_terms`, several times as fast where most counts are zeros of rare genes, as in single cells.
+    """`_terms`, but faster where most counts are zeros of rare genes, as in single cells.
 
     Such a term is −a log(1 + later / (b + (a − 1) / 2)), to within one part in 10,000.
     """
